@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-COPIES = 4
-"""A keeper holds its host's part and a neighbour's, of the last whole step and of the next."""
-
 
 class SnapshotId(NamedTuple):
     attempt: int

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from raytrain.checkpoint import snapshot_memory
 from raytrain.checkpoint.snapshot_store import SnapshotId, SnapshotStore
 from raytrain.driver import vitals
 from raytrain.driver.devices import worker_environment
@@ -96,7 +97,8 @@ class Keeper:
         worker.attempt = plan.attempt
         worker.board.show("start", 0)
         self._worker = worker
-        room = self._settings.snapshot_memory or (vitals.memory_limit() + self._store.size) // 2
+        free = vitals.memory_limit() + self._store.size
+        room = self._settings.snapshot_memory or snapshot_memory.allowance(free, plan.world_size)
         worker.send("start", self._job, self._host, plan, role, room)
         if worker.ended.is_set():
             self._report_death(worker, "", time.monotonic())

@@ -10,7 +10,7 @@ from loguru import logger
 from raytrain.checkpoint.manager import Checkpointer
 from raytrain.checkpoint.peers import while_waiting
 from raytrain.checkpoint.snapshot import Snapshotter, plan_layout, restore_snapshot
-from raytrain.checkpoint.snapshot_store import COPIES
+from raytrain.checkpoint.snapshot_memory import held_shares
 from raytrain.models.registry import pretrained_weights
 from raytrain.train.context import HookContext
 from raytrain.train.link import Link
@@ -79,7 +79,7 @@ class Keeping:
         hosts = self._ctx.gather([jax.process_index(), link.snapshot_room])
         layout = plan_layout(self._program.leaves, [process for process, _ in hosts])
         share, room = int(layout.part_sizes.max()), min(room for _, room in hosts)
-        needed = share * (COPIES if link.world_size > 1 else COPIES // 2)
+        needed = share * held_shares(link.world_size)
         if needed <= room:
             stored = functools.partial(self._snapshot_stored, share)
             self._snapshots = Snapshotter(

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh
 
 from raytrain import paths
-from raytrain.checkpoint.snapshot_store import COPIES
+from raytrain.checkpoint.snapshot_memory import held_shares, needed_shares
 from raytrain.config import accelerators
 from raytrain.config.cluster import AXES, axis_names
 from raytrain.config.layout import check_batch, mesh_shape
@@ -58,7 +58,7 @@ def make_plan(config: Config) -> dict[str, Any]:
         fits = memory["total"] <= _usable(config, specs)
     tensors = [_tensor(path, leaf) for path, leaf in paths.flatten(items["model"]).items()]
     unique = sum(map(_whole_bytes, jax.tree.leaves(items)))
-    copies = COPIES if cluster.hosts > 1 else COPIES // 2  # A lone host has no neighbour.
+    share = -(-unique // cluster.hosts) if config.recovery.snapshot_budget else 0
     return {
         "parameters": _count_parameters(program),
         "trainable_parameters": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
@@ -74,9 +74,8 @@ def make_plan(config: Config) -> dict[str, Any]:
         "bytes_per_device": memory,
         "estimates": list(ESTIMATES),
         "checkpoint_bytes": unique,
-        "snapshot_bytes_per_host": (
-            copies * -(-unique // cluster.hosts) if config.recovery.snapshot_budget else 0
-        ),
+        "snapshot_bytes_per_host": held_shares(cluster.hosts) * share,
+        "free_bytes_needed_per_host": needed_shares(cluster.hosts) * share,
         "accelerator": specs and specs.name,
         "usable_bytes_per_device": specs and _usable(config, specs),
         "fits": fits,

@@ -27,7 +27,8 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         "",
         table([["memory", "on a device", ""], *memory]),
         "",
-        f"Snapshots take {_size(plan['snapshot_bytes_per_host'])} of each host's memory. "
+        f"Snapshots take {_size(plan['snapshot_bytes_per_host'])} of each host's memory, "
+        f"and need {_size(plan['free_bytes_needed_per_host'])} to be free. "
         f"A checkpoint is {_size(plan['checkpoint_bytes'])}.",
     ]
     if plan["fits"] is not None:
