@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# The kinds of incident whose names do not read as what happened.
+_TITLES = {"device_start": "devices did not start"}
 
 
 def printable(text: Any) -> str:
@@ -40,7 +42,8 @@ def culprit(entry: Mapping[str, Any]) -> str:
 
 def incident_title(incident: Mapping[str, Any]) -> str:
     """What happened, when and where."""
-    title = str(incident.get("kind") or "incident").replace("_", " ")
+    kind = str(incident.get("kind") or "incident")
+    title = _TITLES.get(kind, kind.replace("_", " "))
     if incident.get("step") is not None:
         title += f" at step {incident['step']}"
     if where := culprit(incident):
