@@ -8,7 +8,14 @@ from pathlib import Path
 
 import psutil
 
+from raytrain.train.runtime_messages import find_rule
+
 _OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/proc/vmstat")
+# Where native code says why it aborts: Abseil's fatal log line, in either form, or C++'s.
+_LAST_WORDS = re.compile(
+    r"F\d{4} \d\d:[^\]\n]*\] |^[\d :.-]+: F [^\]\n]*\] |(?=terminate called |Terminating process )",
+    re.MULTILINE,
+)
 
 
 def processor_time(process: psutil.Process) -> float:
@@ -47,10 +54,15 @@ def memory_limit() -> int:
 
 def explain_death(output: str, *, oom_killed: bool) -> tuple[str, str]:
     """The kind and the cause of a worker's sudden end, from the last that it wrote."""
-    if oom_killed or "std::bad_alloc" in output:
+    if oom_killed:
         return "host_out_of_memory", "The host ran out of memory, and the worker was killed."
-    if re.search("JAX distributed service detected fatal errors|another task died", output):
-        return "network", "JAX ended the worker, having lost touch with another."
+    # What came before is no evidence: runtimes warn of much that they survive, and jobs print.
+    if found := _LAST_WORDS.search(output):
+        last_words = output[found.end() :].partition("Fatal Python error")[0]
+        first_line = last_words.partition("\n")[0][:300]
+        if rule := find_rule(last_words):
+            return rule.kind, f"{rule.meaning} The worker's last words: {first_line}"
+        return "crash", f"The worker process crashed: {first_line}"
     if found := re.search(r"Fatal Python error: (.*)", output):
         return "crash", f"The worker process crashed: {found[1]}."
     return "crash", "The worker process died without a word: it was killed, or called exit."

@@ -24,6 +24,7 @@ from loguru import logger
 
 from raytrain.run.storage import Location
 from raytrain.train.link import Link
+from raytrain.train.runtime_messages import WHILE_COMPILING
 
 FOLDER = "executables"
 # Without this, discarding a bad update makes every step copy the optimizer's state.
@@ -127,7 +128,11 @@ class Executables:
         self._writer.shutdown()
 
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        compiled = lowered.compile(dict(CPU_OPTIONS) if self._on_cpu else None)
+        try:
+            compiled = lowered.compile(dict(CPU_OPTIONS) if self._on_cpu else None)
+        except jax.errors.JaxRuntimeError as error:
+            error.add_note(WHILE_COMPILING)
+            raise
         _return_free_memory()
         return compiled
 

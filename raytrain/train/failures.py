@@ -7,43 +7,45 @@ from typing import Any
 
 import raytrain
 from raytrain.errors import ConfigError, Evict, PeerLost, RaytrainError
+from raytrain.train.runtime_messages import BACKEND_START, find_rule
 
 _PACKAGE = str(Path(raytrain.__file__).parent)
-_LOST_PEER = re.compile(
-    r"gloo|nccl|megascale|coordinat|barrier|heartbeat|connection (reset|closed|refused)"
-    r"|socket closed|failed to connect|UNAVAILABLE|DEADLINE_EXCEEDED",
-    re.IGNORECASE,
-)
+_MACHINE_FAULTS = ("network", "device_start", "device_error")
 
 
-def _is_from_runtime(error: BaseException) -> bool:
-    # Reading the result of a failed collective raises a plain ValueError with the runtime's status.
-    status = re.match(r"[A-Z_]{7,}: ", str(error))
-    return type(error).__name__ == "JaxRuntimeError" or (type(error) is ValueError and bool(status))
+def _runtime_kind(error: BaseException) -> str | None:
+    """What the table says of `error`, if it comes from JAX's runtime and not from Python code."""
+    message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    is_from_runtime = (
+        any(base.__name__ == "JaxRuntimeError" for base in type(error).__mro__)
+        # Reading the result of a failed collective raises a plain ValueError with a status code.
+        or (type(error) is ValueError and re.match(r"[A-Z_]{7,}: ", message))
+        or (type(error) is RuntimeError and re.match(BACKEND_START, message))
+    )
+    rule = find_rule(message) if is_from_runtime else None
+    return rule.kind if rule else None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return _is_from_runtime(error) and bool(
-        re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
-    )
+    """Whether a device could not allocate."""
+    return _runtime_kind(error) == "device_out_of_memory"
 
 
 def _kind(error: BaseException) -> str:
-    chain = [error, error.__cause__, error.__context__]
-    if is_out_of_memory(error):
-        return "device_out_of_memory"
     if isinstance(error, MemoryError):
         return "host_out_of_memory"
-    for link in filter(None, chain):
-        if isinstance(link, PeerLost) or (_is_from_runtime(link) and _LOST_PEER.search(str(link))):
-            return "network"
+    own = _runtime_kind(error)
+    if own and own != "error":
+        return own
+    # A library, or a `finally` block, may raise an error of its own over a machine's fault.
+    for link in filter(None, (error, error.__cause__, error.__context__)):
+        kind = "network" if isinstance(link, PeerLost) else _runtime_kind(link)
+        if kind and kind in _MACHINE_FAULTS:
+            return kind
     if isinstance(error, Evict):
         return "straggler"
     if isinstance(error, RaytrainError):
         return "invalid" if isinstance(error, ConfigError) else "fatal"
-    # INVALID_ARGUMENT and its kin are the program's fault; these are the device's.
-    if _is_from_runtime(error) and re.match("INTERNAL|DATA_LOSS|ABORTED", str(error)):
-        return "error" if "callback" in str(error).lower() else "device_error"
     return "error"
 
 
