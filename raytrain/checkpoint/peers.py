@@ -14,6 +14,7 @@ import jax
 
 from raytrain.checkpoint.deadline import Deadline
 from raytrain.errors import ConfigError, StorageError
+from raytrain.jax_internals import coordination_client
 from raytrain.run.checkpoints import Damaged
 
 GRACE_SECONDS = 15.0
@@ -28,13 +29,6 @@ while_waiting: ContextVar[Callable[[], AbstractContextManager[None]]] = ContextV
     "while_waiting", default=nullcontext
 )
 """Surrounds this thread's waits for other ranks, so that the watchdog blames the right one."""
-
-
-def coordination_client() -> Any:
-    """The key-value store of `jax.distributed`, which has no public name. None if not started."""
-    from jax._src.distributed import global_state
-
-    return global_state.client
 
 
 class Peers:

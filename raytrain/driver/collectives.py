@@ -3,13 +3,12 @@
 import contextlib
 import socket
 import time
-from typing import Any
 
 import jax
 from jax.extend.backend import register_backend_factory
 
-from raytrain.checkpoint.peers import coordination_client
 from raytrain.driver.scheduling import new_threads_wait_their_turn
+from raytrain.jax_internals import cpu_client_factory
 
 # The watchdog has the deadlines, and knows whom to blame. JAX's own must not fire first.
 _PATIENCE = 24 * 3600
@@ -33,7 +32,9 @@ def initialize(coordinator: tuple[str, int], world_size: int, rank: int, address
         initialization_timeout=_PATIENCE,
         heartbeat_timeout_seconds=_PATIENCE,
     )
-    register_backend_factory("cpu", lambda: cpu_client(address), priority=0, fail_quietly=False)
+    if make_client := cpu_client_factory(address):
+        factory = new_threads_wait_their_turn()(make_client)
+        register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
 
 
 def _await_listener(coordinator: tuple[str, int]) -> None:
@@ -42,12 +43,3 @@ def _await_listener(coordinator: tuple[str, int]) -> None:
         with contextlib.suppress(OSError), socket.create_connection(coordinator, timeout=5):
             return
         time.sleep(0.005)
-
-
-def cpu_client(address: str) -> Any:
-    """Gloo binds to whatever the machine's name resolves to, and has no public way to say where."""
-    from jax._src.xla_bridge import make_cpu_client
-    from jaxlib._jax import make_gloo_tcp_collectives
-
-    with new_threads_wait_their_turn():
-        return make_cpu_client(make_gloo_tcp_collectives(coordination_client(), hostname=address))

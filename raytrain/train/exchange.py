@@ -4,7 +4,7 @@ import itertools
 import json
 from typing import Any
 
-from raytrain.checkpoint.peers import coordination_client
+from raytrain.jax_internals import coordination_client
 from raytrain.train.phases import Phases
 
 # The watchdog ends a wait that lasts too long, and knows whom to blame.

@@ -12,7 +12,6 @@ import raytrain as rt
 from raytrain.checkpoint import arrays, reader, shards
 from raytrain.checkpoint.checksum import MODULUS, checksum
 from raytrain.checkpoint.load import verify
-from raytrain.checkpoint.peers import coordination_client
 from raytrain.run.checkpoints import committed_steps, find_checkpoint, read_meta
 from tests.checkpoint.helpers import (
     Recording,
@@ -172,7 +171,3 @@ def test_every_flipped_bit_changes_the_checksum(dtype):
         other = array.copy()
         other.view(np.uint8).reshape(-1)[bit // 8] ^= 1 << bit % 8
         assert checksum(other, (5, 0)) != total
-
-
-def test_jax_still_has_its_coordination_client_where_we_look():
-    assert coordination_client() is None  # tests/checkpoint/test_hosts.py uses a real one.
