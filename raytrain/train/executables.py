@@ -2,6 +2,10 @@
 
 A file's name is a hash of the lowered module and of all else that shapes the compiler's output, so
 a stale one is never found. A restart within a launch runs the same code, and is told the names.
+
+The module does not show the body of a `custom_partitioning` function, such as cuDNN's attention:
+XLA asks Python for it while compiling. Such a program gets a random name, so restarts load it and
+the next launch, whose code may differ, does not.
 """
 
 import contextlib
@@ -11,17 +15,21 @@ import hashlib
 import os
 import pickle
 import platform
+import re
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from loguru import logger
 
+from raytrain.jax_internals import without_compiler_callbacks
 from raytrain.run.storage import Location
 from raytrain.train.link import Link
 from raytrain.train.runtime_messages import WHILE_COMPILING
@@ -30,6 +38,11 @@ FOLDER = "executables"
 # Without this, discarding a bad update makes every step copy the optimizer's state.
 CPU_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
 _EMBEDDING_LIMIT = "jax_embedded_constants_max_bytes"
+# The operations through which XLA calls Python while it compiles. Their `backend_config` is the
+# address of a Python object, which differs in every process.
+_COMPILER_CALLBACK = re.compile(
+    r'(@(?:CustomSPMDPartitioning|InspectSharding)\b)(?:(.*?)backend_config = "[^"]*")?'
+)
 
 
 def _digest(*parts: object) -> str:
@@ -53,6 +66,12 @@ def _constants_in_the_module() -> Iterator[None]:
             jax.config.update(_EMBEDDING_LIMIT, sys.maxsize)
             stack.callback(jax.config.update, _EMBEDDING_LIMIT, before)
         yield
+
+
+def _link_lapack() -> None:
+    """JAX links LAPACK when it first lowers a call to it. Before that, a loaded call segfaults."""
+    matrix = jax.ShapeDtypeStruct((2, 2), np.float32)
+    jax.jit(jax.lax.linalg.cholesky).trace(matrix).lower(lowering_platforms=("cpu",))
 
 
 def _return_free_memory() -> None:
@@ -100,7 +119,9 @@ class Executables:
             return loaded
         with _constants_in_the_module() if folder else contextlib.nullcontext():
             lowered = lower()
-        module = _digest(lowered.as_text(), lowered.in_tree, lowered.out_tree)
+        text, callbacks = _COMPILER_CALLBACK.subn(r"\1\2", lowered.as_text())
+        module = _digest(text, lowered.in_tree, lowered.out_tree)
+        del text
         key = _digest(module, self._platform)
         modules, keys = map(set, zip(*self._gather([module, key]), strict=True))
         if len(modules) > 1 and leads:
@@ -110,18 +131,21 @@ class Executables:
             )
         if folder is None or len(keys) > 1:
             return self._compile(lowered)
-        if loaded := self._load_everywhere(key):
+        if callbacks:
+            key = self._gather(uuid.uuid4().hex)[0]
+        elif loaded := self._load_everywhere(key):
             self._announce(slot, key)
             return loaded
+        store = functools.partial(self._store, folder / key, slot, has_callbacks=bool(callbacks))
         if self._link.world_size > 1 and self._on_cpu:
             # CPU hosts often share a machine, which then compiles once. GPUs tune kernels jointly.
-            stored = leads and self._store(folder / key, slot, self._compile(lowered))
+            stored = leads and store(self._compile(lowered))
             _return_free_memory()
             loaded = self._load_everywhere(key if any(self._gather(stored)) else None)
             return loaded or self._compile(lowered)
         compiled = self._compile(lowered)
         if leads:
-            self._writer.submit(self._store, folder / key, slot, compiled)
+            self._writer.submit(store, compiled)
         return compiled
 
     def close(self) -> None:
@@ -150,8 +174,11 @@ class Executables:
             if hashlib.sha256(stored[32:]).digest() != stored[:32]:
                 raise ValueError("its checksum is wrong")
             code, in_tree, out_tree = pickle.loads(stored[32:])
+            if b"lapack_" in code:
+                _link_lapack()
+            devices = list(self._mesh.devices.flat)
             return serialize_executable.deserialize_and_load(
-                code, in_tree, out_tree, execution_devices=list(self._mesh.devices.flat)
+                code, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
             )
         except FileNotFoundError:
             return None
@@ -159,8 +186,12 @@ class Executables:
             logger.warning("Compiling again, since {} cannot be loaded: {}", file, error)
             return None
 
-    def _store(self, file: Location, slot: str, compiled: jax.stages.Compiled) -> bool:
+    def _store(
+        self, file: Location, slot: str, compiled: jax.stages.Compiled, *, has_callbacks: bool
+    ) -> bool:
         try:
+            if has_callbacks:
+                compiled = without_compiler_callbacks(compiled)
             body = pickle.dumps(serialize_executable.serialize(compiled))
             file.write_bytes(hashlib.sha256(body).digest() + body)
         except Exception as error:

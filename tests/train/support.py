@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.experimental.custom_partitioning import custom_partitioning
 
 import raytrain as rt
 from raytrain.config.layout import mesh_shape
@@ -31,6 +32,20 @@ class Weights(nnx.Module):
 
 def product(model, batch):
     return (batch * model.w[...]).reshape(len(batch), -1).sum(1).mean()
+
+
+def partitioned_scale(factor):
+    """Multiplies a matrix by `factor`, which a module for several devices does not show."""
+
+    def scale(x):
+        return x * factor
+
+    def partition(mesh, arguments, result):
+        return mesh, scale, arguments[0].sharding, (arguments[0].sharding,)
+
+    function = custom_partitioning(scale)
+    function.def_partition(partition=partition, sharding_rule="i j -> i j")
+    return function
 
 
 def constant(value, rows=4):

@@ -6,11 +6,14 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from loguru import logger
 
 import raytrain as rt
 from raytrain.run.storage import Location
 from raytrain.train.executables import FOLDER, Executables
-from tests.train.support import LINK, history, job, product, program_of
+from tests.train.support import LINK, history, job, partitioned_scale, product, program_of
 
 
 @pytest.fixture
@@ -68,6 +71,47 @@ def test_a_restart_does_not_even_trace(tmp_path):
     telling = dataclasses.replace(LINK, send=lambda kind, slot, key: known.update({slot: key}))
     scale(tmp_path, 2, telling)
     assert scale(tmp_path, "cannot be traced", dataclasses.replace(LINK, executables=known)) == 2
+
+
+def on_two_devices(run, function, known=None):
+    """Apply `function` to ones in a stored program. Returns the result, and what was stored."""
+    mesh, stored = program_of(job(devices=2)).mesh, {}
+    link = dataclasses.replace(
+        LINK, send=lambda kind, slot, key: stored.update({slot: key}), executables=known or {}
+    )
+    ones = jax.device_put(np.ones((2, 2), np.float32), NamedSharding(mesh, P("data")))
+    executables = Executables(Location(run), mesh, link, lambda value: [value])
+    with jax.set_mesh(mesh):
+        compiled = executables.get("f", lambda: jax.jit(function).lower(ones))
+    executables.close()
+    return float(compiled(ones).max()), stored
+
+
+def test_an_edit_that_the_module_does_not_show_is_never_missed(tmp_path, compiles):
+    (two, known), (three, _) = (on_two_devices(tmp_path, partitioned_scale(n)) for n in (2, 3))
+    assert (two, three, compiles.call_count) == (2, 3, 2)
+    assert (on_two_devices(tmp_path, "cannot be traced", known)[0], compiles.call_count) == (2, 2)
+
+
+def test_a_program_that_inspects_a_sharding_is_stored(tmp_path):
+    def inspect(x):
+        jax.debug.inspect_array_sharding(x, callback=lambda sharding: None)
+        return x + 1
+
+    _, known = on_two_devices(tmp_path, inspect)
+    assert on_two_devices(tmp_path, "cannot be traced", known)[0] == 2
+
+
+def test_a_program_that_calls_python_as_it_runs_is_not_stored(tmp_path):
+    def noisy(x):
+        jax.debug.callback(lambda total: None, x.sum())
+        return partitioned_scale(2)(x)
+
+    warnings = []
+    sink = logger.add(warnings.append, level="WARNING")
+    assert on_two_devices(tmp_path, noisy) == (2, {})
+    logger.remove(sink)
+    assert "was not stored" in warnings[0]
 
 
 def test_a_relaunch_compiles_nothing_until_the_loss_is_edited(tmp_path, compiles):
