@@ -3,13 +3,14 @@
 import contextlib
 import tempfile
 from dataclasses import dataclass, field
+from types import ModuleType
 
 import jax
 from loguru import logger
 
 from raytrain.callbacks.base import Callback, Context
 from raytrain.config.observe import ProfilingConfig
-from raytrain.errors import StorageError
+from raytrain.errors import ConfigError, StorageError, import_extra
 from raytrain.run.storage import Location
 
 _FAILURES = (OSError, RuntimeError, StorageError)
@@ -35,8 +36,15 @@ class Profiler(Callback):
         )
         self._trace: _Trace | None = None
         self._range = contextlib.ExitStack()
+        self._nvtx: ModuleType | None = None
 
     def on_train_start(self, ctx: Context) -> None:
+        if self._config.nvtx.enabled:
+            try:
+                self._nvtx = import_extra("nvtx", "nvtx", "Showing steps in Nsight")
+            except ConfigError as error:
+                if ctx.rank == 0:
+                    logger.warning(str(error))
         self._prepare_next_step(ctx)
 
     def on_training_step_end(self, ctx: Context) -> None:
@@ -76,6 +84,9 @@ class Profiler(Callback):
         if self._trace or config.nvtx.enabled:
             step_range = jax.profiler.StepTraceAnnotation("train_step", step_num=ctx.step + 1)
             self._range.enter_context(step_range)
+        if self._nvtx:  # JAX's annotation reaches only JAX's own profiler.
+            self._nvtx.push_range("train_step", payload=ctx.step + 1)
+            self._range.callback(self._nvtx.pop_range)
 
     def _extend(self, ctx: Context, last_step: int) -> _Trace:
         if self._trace is None:

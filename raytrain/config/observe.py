@@ -60,7 +60,8 @@ class NVTXConfig(Section):
     """Named ranges, for raytrain's traces and for an outside profiler such as Nsight."""
 
     enabled: bool = False
-    """Mark every step as a `train_step` range, also while raytrain records no trace."""
+    """Mark every step as a `train_step` range, also while raytrain records no trace. Nsight sees
+    the ranges only with the `nvtx` extra installed."""
     cuda_synchronize: bool = False
     """Wait for the device before a `train_step` range ends, on any accelerator, so that the range
     covers the step's device work. This slows training."""

@@ -1,10 +1,13 @@
 import gzip
 import json
+import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+from loguru import logger
 
 from raytrain.callbacks import throughput
 from raytrain.callbacks.profiling import Profiler
@@ -47,6 +50,28 @@ def traced_steps(run):
 def test_the_last_steps_of_each_period_are_traced(tmp_path, options, expected):
     profile(Location(tmp_path), 6, enable_profiling=True, **options)
     assert traced_steps(Location(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_nvtx_gets_one_push_and_one_pop_for_each_step(tmp_path, monkeypatch, enabled):
+    nvtx = mock.Mock(wraps=pytest.importorskip("nvtx"))
+    monkeypatch.setitem(sys.modules, "nvtx", nvtx)
+    profile(Location(tmp_path), 3, nvtx={"enabled": enabled})
+    steps = [
+        [mock.call.push_range("train_step", payload=step), mock.call.pop_range()]
+        for step in (1, 2, 3)
+    ]
+    assert nvtx.mock_calls == [call for calls in steps for call in calls if enabled]
+
+
+def test_without_nvtx_training_goes_on_and_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nvtx", None)
+    warnings = []
+    sink = logger.add(warnings.append, level="WARNING")
+    profile(Location(tmp_path), 3, nvtx={"enabled": True})
+    logger.remove(sink)
+    (warning,) = warnings
+    assert "pip install 'raytrain[nvtx]'" in warning
 
 
 def test_a_request_is_answered_though_the_run_ends_first(tmp_path):
