@@ -4,6 +4,7 @@
 #   make quick     the tests that start no cluster
 #   make test      all tests but those that download or need PyTorch or a browser
 #   make external  those tests; .ci/run shows what to install for them
+#   make accelerator-test  check raytrain on this machine's GPU or TPU; see docs/accelerators.md
 #   make lint      ruff, mypy and import-linter
 #   make pins      renew the pinned versions for this Python
 
@@ -35,6 +36,16 @@ test: env
 
 external: env
 	$(BIN)/pytest -m external $(ARGS)
+
+# The device files tell which accelerator is here. `ACCELERATOR=cpu` runs the same checks without one.
+ACCELERATOR ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),cuda,$(if $(wildcard /dev/accel0 /dev/vfio/[0-9]*),tpu))
+.PHONY: accelerator-test
+accelerator-test: | $(BIN)/uv
+	@case "$(ACCELERATOR)" in cuda|tpu|cpu) ;; \
+		"") echo "Found no GPU or TPU. Set ACCELERATOR to cuda, tpu or cpu."; exit 1;; \
+		*) echo "ACCELERATOR is '$(ACCELERATOR)'. Set it to cuda, tpu or cpu."; exit 1;; esac
+	$(call install,-e ".$(patsubst %,[%],$(filter-out cpu,$(ACCELERATOR)))" pytest pytest-timeout)
+	RAYTRAIN_TEST_ACCELERATOR=$(ACCELERATOR) $(BIN)/pytest tests/accelerator -v -rfEs $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ smaller model.
 """
 
 import argparse
+import math
 import os
 import statistics
 import tempfile
@@ -12,22 +13,22 @@ import time
 
 from tests import offline
 
-_platforms = os.environ.get("JAX_PLATFORMS", "")
-offline.apply()
-os.environ["JAX_PLATFORMS"] = _platforms  # Unlike the tests, this wants the accelerator.
-os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+if __name__ == "__main__":
+    offline.apply(accelerator=True)
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
 
-import jax  # noqa: E402
-import numpy as np  # noqa: E402
-import optax  # noqa: E402
-from flax import nnx  # noqa: E402
+import jax
+import numpy as np
+import optax
+from flax import nnx
 
-import raytrain as rt  # noqa: E402
-from raytrain.checkpoint.snapshot import Snapshotter, plan_layout  # noqa: E402
-from raytrain.config.accelerators import device_specs  # noqa: E402
-from raytrain.models.losses import causal_lm_loss  # noqa: E402
+import raytrain as rt
+from raytrain.checkpoint.snapshot import Snapshotter, plan_layout
+from raytrain.config.accelerators import device_specs
+from raytrain.models.losses import causal_lm_loss
+from raytrain.train.plan import make_plan
 
-# Layers, width, heads, vocabulary, length and batch.
+# Layers, width, heads, vocabulary, length and the largest batch.
 SIZES = {
     "quick": (1, 32, 2, 256, 16, 2),
     "cpu": (4, 128, 4, 256, 64, 16),
@@ -115,26 +116,38 @@ class Stopwatch(rt.Callback):
         return 0.0
 
 
+def make_config(work, root, **callbacks):
+    return rt.Config(
+        job=rt.JobConfig(project="benchmarks", group="single", name="run", root=root),
+        model=work.model,
+        optimizer=rt.AdamWConfig(weight_decay=WEIGHT_DECAY),
+        scheduler=rt.SchedulerConfig(learning_rate=LEARNING_RATE),
+        dataloader_train=rt.DataConfig(
+            source=rt.lazy(rt.ArraySource, tokens=work.tokens), batch_size=work.batch
+        ),
+        model_parallel=rt.ModelParallelConfig(data=1),
+        cluster=rt.ClusterConfig(accelerator=jax.default_backend(), devices_per_host=1),
+        trainer=rt.TrainerConfig(
+            max_iter=WARM_UP + work.steps + SNAPSHOTS,
+            compute_dtype=work.dtype,
+            callbacks={**callbacks, "progress_bar": None},
+        ),
+    )
+
+
+def shrink_to_fit(work, device_bytes):
+    """Halve the batch until the plan leaves a fifth of the device's memory free."""
+    while work.batch > 1:
+        plan = make_plan(make_config(work, "unused"))
+        if plan["bytes_per_device"]["total"] <= 0.8 * device_bytes:
+            return
+        work.batch //= 2
+
+
 def by_raytrain(work):
     stopwatch = Stopwatch(work.steps)
     with tempfile.TemporaryDirectory() as root:
-        config = rt.Config(
-            job=rt.JobConfig(project="benchmarks", group="single", name="run", root=root),
-            model=work.model,
-            optimizer=rt.AdamWConfig(weight_decay=WEIGHT_DECAY),
-            scheduler=rt.SchedulerConfig(learning_rate=LEARNING_RATE),
-            dataloader_train=rt.DataConfig(
-                source=rt.lazy(rt.ArraySource, tokens=work.tokens), batch_size=work.batch
-            ),
-            model_parallel=rt.ModelParallelConfig(data=1),
-            cluster=rt.ClusterConfig(devices_per_host=1),
-            trainer=rt.TrainerConfig(
-                max_iter=WARM_UP + work.steps + SNAPSHOTS,
-                compute_dtype=work.dtype,
-                callbacks={"stopwatch": rt.lazy(lambda: stopwatch), "progress_bar": None},
-            ),
-        )
-        rt.launch(config, local=True)
+        rt.launch(make_config(work, root, stopwatch=rt.lazy(lambda: stopwatch)), local=True)
     return stopwatch
 
 
@@ -149,6 +162,7 @@ def main():
     device = jax.devices()[0]
     size = "quick" if options.quick else "cpu" if device.platform == "cpu" else "accelerator"
     work = Workload(size, 5 if options.quick else options.steps)
+    shrink_to_fit(work, (device.memory_stats() or {}).get("bytes_limit", math.inf))
 
     loops, runs = [], []
     for number in range(1 if options.quick else options.rounds):
@@ -163,7 +177,8 @@ def main():
     examples, specs = work.steps * work.batch, device_specs(device.device_kind)
     flops = examples * work.abstract.flops_per_example({"tokens": work.tokens})
     weights = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(work.abstract)))
-    print(f"\n{device.device_kind}, {weights / 1e6:.1f}M parameters, {work.dtype}\n")
+    model = f"{weights / 1e6:.1f}M parameters, {work.dtype}"
+    print(f"\n{device.device_kind}, {model}, batches of {work.batch} x {work.length} tokens\n")
     print("| | Tokens a second | GFLOP a second | FLOP utilisation | Against the loop |")
     print("|---|---|---|---|---|")
     for title, taken in seconds.items():

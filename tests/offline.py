@@ -2,6 +2,8 @@
 
 import os
 
+ORIGINAL = dict(os.environ)
+"""The environment from before `apply`."""
 SWITCHES = {
     "JAX_PLATFORMS": "cpu",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback only, on Linux too.
@@ -17,6 +19,8 @@ SWITCHES = {
 }
 
 
-def apply():
-    """Call before importing any of them."""
-    os.environ.update(SWITCHES)
+def apply(*, accelerator=False):
+    """Call before importing any of them. With `accelerator`, JAX may still use a GPU or TPU."""
+    # On a TPU VM, libtpu learns the chips' layout from the machine's own metadata server.
+    left_alone = ("JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY") if accelerator else ()
+    os.environ.update({name: value for name, value in SWITCHES.items() if name not in left_alone})
