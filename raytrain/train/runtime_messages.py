@@ -69,7 +69,8 @@ RULES = (
     Rule(
         "device_error",
         "A TPU halted.",
-        r"(continuator has|[Cc]ore) halted unexpectedly|device halted prematurely",
+        r"(continuator has|[Cc]ore) halted unexpectedly|device halted prematurely"
+        r"|SLICE_FAILURE_CHIP_DRIVER_ERROR",
     ),
     # XLA words every failure of NCCL alike. NCCL's result code tells them apart.
     Rule(
@@ -93,7 +94,7 @@ RULES = (
         r"Gloo [\w -]+ (failed|timed out)|[Cc]oordination service|Barrier (failed|timed out)"
         r"|heartbeat timeout|stopped sending heartbeats|Mega[Ss]cale detects a hang"
         r"|Connection (reset|closed|refused)|Socket closed|failed to connect to all addresses"
-        r"|^(UNAVAILABLE|DEADLINE_EXCEEDED): ",
+        r"|SLICE_FAILURE_|Session master detected",
     ),
     Rule(
         "error",
@@ -101,6 +102,7 @@ RULES = (
         r"Mosaic failed to compile|Failed to compile Triton|(ptxas|nvlink) exited with"
         rf"|RET_CHECK failure|during context \[|{re.escape(WHILE_COMPILING)}",
     ),
+    Rule("network", "A peer did not answer.", r"\b(UNAVAILABLE|DEADLINE_EXCEEDED): "),
     # INVALID_ARGUMENT and the other status codes are the program's fault.
     Rule("device_error", "The device's runtime failed.", r"^(INTERNAL|DATA_LOSS|ABORTED): "),
 )

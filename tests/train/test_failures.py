@@ -1,7 +1,8 @@
 """The kind of incident that each runtime's messages become, whether raised or written at death.
 
 Each message names its source. A library's name means that the wording is a string in that binary,
-with its blanks filled in here. Long messages are cut short.
+with its blanks filled in here. Long messages are cut short. libtpu's are from users' reports, not
+from the binary.
 """
 
 import re
@@ -25,6 +26,7 @@ from tests.train.support import LINK, job, program_of
 
 JAXLIB = "jaxlib 0.12.1"
 PLUGIN = "jax-cuda13-pjrt 0.12.1"
+TPU_LOGS = "logs of libtpu that users quote on GitHub"
 NCCL = f"{PLUGIN}, NCCL 2.32 and the CUDA 13 runtime"
 
 
@@ -56,6 +58,7 @@ MESSAGES = {
          "Operation not permitted: Operation not permitted; Couldn't open device: /dev/accel3"),
         ("google-deepmind/alphafold3#656", start("tpu", "INTERNAL: Failed to open libtpu.so: "
          "libtpu.so: cannot open shared object file: No such file or directory")),
+        (TPU_LOGS, start("tpu", "ABORTED: The TPU is already in use by process with pid 22589.")),
         (PLUGIN, start("cuda", "FAILED_PRECONDITION: No visible GPU devices.")),
         (PLUGIN, start("cuda", "INTERNAL: no supported devices found for platform CUDA: "
          "CUDA_ERROR_OUT_OF_MEMORY: out of memory")),
@@ -81,6 +84,7 @@ MESSAGES = {
          "unexpectedly."),
         ("pytorch/xla#7138", "INTERNAL: Core halted unexpectedly: INTERNAL: Accelerator device "
          "halted prematurely, perhaps due to an on-device check-failure."),
+        (TPU_LOGS, "Detected failure SLICE_FAILURE_CHIP_DRIVER_ERROR in session 57ca08a286d30683"),
     ],
     "device_out_of_memory": [
         ("ecmwf-lab/ai-models-graphcast#18", "RESOURCE_EXHAUSTED: Failed to allocate request for "
@@ -105,13 +109,17 @@ MESSAGES = {
         (JAXLIB, "DEADLINE_EXCEEDED: Barrier timed out. Id: raytrain-gather."),
         (JAXLIB, "UNAVAILABLE: The following tasks are unhealthy (stopped sending heartbeats):"),
         (JAXLIB, "INTERNAL: Coordination service has stopped. ReportTaskError() failed."),
-        # The fault that it quotes is another host's.
+        (JAXLIB, "UNAVAILABLE: RPC connection closed"),
+        (TPU_LOGS, "Detected failure SLICE_FAILURE_WORKER_UNAVAILABLE in session 57ca08a286d30683"),
+        # The faults that these quote are another host's.
+        (TPU_LOGS, "Megascale detects a hang that is likely caused by bad TPU tensor core chips on "
+         "the following hosts."),
         (JAXLIB, "ABORTED: Polled an error from coordination service (this can be an error from "
          "this or another task). INTERNAL: Core halted unexpectedly"),
         # Healthy hosts, which wait in vain for the one whose devices did not start.
         (JAXLIB, start("cuda", "INTERNAL: Getting local topologies failed: GetKeyValue() timed out "
          "with key: cuda:local_topology/cuda/1 and duration: 2m")),
-        ("users' logs of a TPU v4-32", start("tpu", "UNKNOWN: TPU initialization failed: Failed to "
+        (TPU_LOGS, start("tpu", "UNKNOWN: TPU initialization failed: Failed to "
          "establish SliceBuilder grpc channel to 10.0.0.2:8471")),
     ],
     "error": [
@@ -200,6 +208,7 @@ def test_a_machines_fault_shows_through_an_error_raised_over_it(kind):
     ("message", "kind"),
     [
         ("INTERNAL: words that no table has", "error"),
+        ("UNAVAILABLE: No PTX compilation provider is available.", "error"),
         ("INTERNAL: Autotuning failed for HLO: CUDA_ERROR_ECC_UNCORRECTABLE", "device_error"),
     ],
 )
