@@ -67,5 +67,10 @@ def accelerator(tmp_path_factory, note):
     if name not in PLATFORMS:
         pytest.fail(f"{VARIABLE} is '{name}'. Choose from: {', '.join(PLATFORMS)}.", pytrace=False)
     accelerator = Accelerator(name, tmp_path_factory.mktemp("accelerator"))
-    note(accelerator.run("tests.accelerator.describe").strip())
+    try:
+        note(accelerator.run("tests.accelerator.describe").strip())
+    except pytest.fail.Exception as failure:
+        if name == "cpu":
+            raise
+        pytest.exit(str(failure), returncode=1)  # Say it once, and not for every check.
     return accelerator
