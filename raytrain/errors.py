@@ -18,6 +18,18 @@ class StorageError(RaytrainError):
     """Storage failed, even after retries."""
 
 
+class StorageUnavailable(StorageError):
+    """Storage failed in a way that may pass: a server error, throttling or a lost connection."""
+
+
+class CredentialsNotFound(StorageUnavailable):
+    """The lookup of credentials found none, as can happen on a node that has just started."""
+
+
+class StorageTimeout(StorageError):
+    """Storage stayed unavailable for all of `recovery.storage_timeout`."""
+
+
 class RunFailed(RaytrainError):
     """Training ended without reaching its last step. The command line exits with status 1."""
 

@@ -6,9 +6,11 @@ import http.client
 import http.server
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 import uuid
 from unittest import mock
@@ -143,6 +145,7 @@ class Fault:
 
     "stall": no answer until the proxy heals. "reset": the connection closes. "lose answer": the
     server acts, and then the connection closes. "flip": one bit of the answer is changed.
+    "trickle": the answer comes at one byte every tenth of a second.
     """
 
     action: int | str
@@ -165,6 +168,8 @@ class Proxy(http.server.ThreadingHTTPServer):
         """(method, path) of everything received."""
         self.only_key = None
         """If set, requests signed with another access key are refused."""
+        self.needs_token = False
+        """If set, requests without Google's kind of authorization are refused."""
         self._faults = []
         self._lock = threading.Lock()
 
@@ -181,6 +186,24 @@ class Proxy(http.server.ThreadingHTTPServer):
         faults, self._faults = self._faults, []
         for fault in faults:
             fault.over.set()
+
+    def start(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    @contextlib.contextmanager
+    def refusing(self):
+        """A context in which nothing listens on the port, and open connections are dropped."""
+        dropping = self.inject("reset")
+        self.shutdown()
+        self.socket.close()
+        self.socket = socket.socket()
+        self.server_bind()  # Keeps the port from being given away.
+        try:
+            yield
+        finally:
+            dropping.times = 0
+            self.server_activate()
+            self.start()
 
     def fault_for(self, method, path, headers):
         with self._lock:
@@ -214,6 +237,8 @@ class _Forward(http.server.BaseHTTPRequestHandler):
         key = self.server.only_key
         if key and f"Credential={key}/" not in self.headers.get("Authorization", ""):
             return self.refuse(403, "InvalidAccessKeyId")
+        if self.server.needs_token and "Bearer" not in self.headers.get("Authorization", ""):
+            return self.refuse(401, "AnonymousCaller")
         if isinstance(action, int):
             return self.refuse(action, {403: "AccessDenied", 503: "SlowDown"}.get(action))
         if action == "stall":
@@ -237,6 +262,12 @@ class _Forward(http.server.BaseHTTPRequestHandler):
             headers["content-length"] = len(answer)
         for name in ("connection", "transfer-encoding"):
             headers.pop(name, None)
+        if action == "trickle":
+            self.answer(response.status, headers, b"")
+            for byte in answer:
+                time.sleep(0.1)
+                self.wfile.write(bytes([byte]))
+            return None
         return self.answer(response.status, headers, answer)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
@@ -262,7 +293,7 @@ class _Forward(http.server.BaseHTTPRequestHandler):
 def faulty_proxy(upstream):
     """A `Proxy` in front of the loopback server at the URL `upstream`."""
     with Proxy(upstream) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        proxy.start()
         try:
             yield proxy
         finally:

@@ -119,8 +119,9 @@ def write_arrays(
     return transaction.commit_async()
 
 
-def merge_databases(item: Location, hosts: int, context: ts.Context) -> None:
+def merge_databases(item: Location, hosts: int) -> None:
     """Write the item's index, which points into the hosts' files."""
+    context = new_context()
     merged = open_database(item, context, writing=True).result()
     parts = [open_database(host_folder(item, r, hosts), context, True) for r in range(hosts)]
     transaction = ts.Transaction(atomic=True)

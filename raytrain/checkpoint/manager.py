@@ -186,8 +186,10 @@ class Checkpointer:
                 self._failures = [*self._failures, message]
                 self._written.set()
             if self.rank == 0:
+                # By the wall clock: this is not worth waiting out an outage for.
+                limit = Deadline(min(self._settings.timeout, 30), "Cleaning up", time.monotonic)
                 with contextlib.suppress(StorageError):
-                    Deadline(min(self._settings.timeout, 30), "Cleaning up").run(writer.clean_up)
+                    limit.run(writer.clean_up)
             return
         self._failures = []
         self._committed.append(step)
@@ -204,6 +206,8 @@ class Checkpointer:
             self._tidy(step)
 
     def _score(self, step: int, values: dict[str, float]) -> None:
+        if self._failures:  # The step was not saved.
+            return
         metric = self._settings.best_metric
         if self._settings.keep_best and metric not in values and not self._scored:
             logger.warning(

@@ -21,7 +21,7 @@ from raytrain.checkpoint.shards import Region
 from raytrain.errors import StorageError
 from raytrain.run import checkpoints
 from raytrain.run.checkpoints import Damaged
-from raytrain.run.kvstore import storage_errors
+from raytrain.run.kvstore import transfer
 from raytrain.run.storage import Location
 
 IN_FLIGHT_BYTES = 128 * 2**20
@@ -85,7 +85,9 @@ class StepReader:
             items = {request.item for request in requests}
             self._peers.combine(lambda: self._check_index(items), lambda _: None, deadline)
             self._peers.combine(
-                lambda: self._read(requests), lambda sums: self._judge(requests, sums), deadline
+                lambda: transfer("read", self.step, lambda: self._read(requests)),
+                lambda sums: self._judge(requests, sums),
+                deadline,
             )
 
         _twice(attempt)
@@ -132,29 +134,28 @@ class StepReader:
         context = arrays.new_context()
         ahead: collections.deque[tuple[int, Region, Any, int]] = collections.deque()
         in_flight = 0
-        with storage_errors("read", self.step):
-            databases = {
-                item: arrays.open_database(self.step / item, context).result()
-                for item in {request.item for request in requests}
-            }
-            opened = {
-                number: arrays.open_array(databases[item], self.arrays[item][path]["name"], context)
-                for number, (item, path, regions, *_) in enumerate(requests)
-                if regions
-            }
-            for number, opening in opened.items():
-                array = opening.result()
-                for region in requests[number].regions:
-                    size = math.prod(shards.extent(region)) * array.dtype.numpy_dtype.itemsize
-                    while ahead and in_flight + size > IN_FLIGHT_BYTES:
-                        first, its_region, reading, its_size = ahead.popleft()
-                        in_flight -= its_size
-                        yield first, its_region, reading.result()
-                    ahead.append((number, region, arrays.read_region(array, region), size))
-                    in_flight += size
-            while ahead:
-                first, its_region, reading, _ = ahead.popleft()
-                yield first, its_region, reading.result()
+        databases = {
+            item: arrays.open_database(self.step / item, context).result()
+            for item in {request.item for request in requests}
+        }
+        opened = {
+            number: arrays.open_array(databases[item], self.arrays[item][path]["name"], context)
+            for number, (item, path, regions, *_) in enumerate(requests)
+            if regions
+        }
+        for number, opening in opened.items():
+            array = opening.result()
+            for region in requests[number].regions:
+                size = math.prod(shards.extent(region)) * array.dtype.numpy_dtype.itemsize
+                while ahead and in_flight + size > IN_FLIGHT_BYTES:
+                    first, its_region, reading, its_size = ahead.popleft()
+                    in_flight -= its_size
+                    yield first, its_region, reading.result()
+                ahead.append((number, region, arrays.read_region(array, region), size))
+                in_flight += size
+        while ahead:
+            first, its_region, reading, _ = ahead.popleft()
+            yield first, its_region, reading.result()
 
     def _judge(self, requests: list[Request], by_rank: list[list[dict[str, int]]]) -> None:
         wrong = []

@@ -1,6 +1,7 @@
 """Writes one step. It is visible to readers only when whole, whenever a process may be killed."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -16,7 +17,7 @@ from raytrain.checkpoint.peers import Peers
 from raytrain.checkpoint.shards import HostArray
 from raytrain.run import checkpoints
 from raytrain.run.checkpoints import COMMIT, HEADER, TEMPORARY
-from raytrain.run.kvstore import storage_errors
+from raytrain.run.kvstore import transfer
 from raytrain.run.storage import Location
 
 
@@ -92,34 +93,49 @@ class StepWriter:
     def _write_share(self, items: dict[str, HostItem]) -> dict[str, Any]:
         rank, hosts = self._peers.rank, self._peers.size
         folders = {item: arrays.host_folder(self._target / item, rank, hosts) for item in items}
-        context = arrays.new_context()
+        unwritten = dict(items)
         sums: dict[str, list[int]] = {}
-        with storage_errors("write", self._final):
-            commits = []
-            for item, (_, leaves) in items.items():
+
+        def write() -> None:
+            """Write the items that an earlier try has not."""
+            self._deadline.check()
+            context, commits = arrays.new_context(), {}
+            for item, (_, leaves) in unwritten.items():
                 database = arrays.open_database(folders[item], context, writing=True).result()
                 named = dict(zip(self._names[item].values(), leaves, strict=True))
-                commits.append(arrays.write_arrays(database, named, context))
-            for item, (_, leaves) in items.items():
-                sums[item] = [
-                    sum(checksum(b, [at for at, _ in r]) for r, b in leaf.blocks.items()) % MODULUS
-                    for leaf in leaves
-                ]
-                self._entries[item] = {
-                    path: {"name": name, "shape": leaf.shape, "dtype": leaf.dtype.name}
-                    | {"bytes": math.prod(leaf.shape) * leaf.dtype.itemsize}
-                    for (path, name), leaf in zip(self._names[item].items(), leaves, strict=True)
-                }
-            for commit in commits:
-                try:  # All must have ended before anything is cleaned up.
-                    commit.exception(self._deadline.left + 1)
-                except TimeoutError:
-                    commit.cancel()  # So that a write that hangs does not keep its memory.
+                commits[item] = arrays.write_arrays(database, named, context)
+            if not sums:  # While the writes are under way.
+                sums.update({item: self._describe(item, items[item].leaves) for item in items})
+            for item, commit in commits.items():
+                if self._succeeds(commit):  # All must have ended before anything is cleaned up.
+                    del unwritten[item]
             self._deadline.check()
-            for commit in commits:
+            for commit in commits.values():
                 commit.result()
+
+        transfer("write", self._final, write, writes=True)
         items.clear()  # The memory is free before the slowest rank is done.
         return {"sums": sums, "files": self._inventory(folders.values())}
+
+    def _describe(self, item: str, leaves: list[HostArray]) -> list[int]:
+        """Note an item's arrays for the manifest, and return this rank's part of each checksum."""
+        self._entries[item] = {
+            path: {"name": name, "shape": leaf.shape, "dtype": leaf.dtype.name}
+            | {"bytes": math.prod(leaf.shape) * leaf.dtype.itemsize}
+            for (path, name), leaf in zip(self._names[item].items(), leaves, strict=True)
+        }
+        return [
+            sum(checksum(b, [at for at, _ in r]) for r, b in leaf.blocks.items()) % MODULUS
+            for leaf in leaves
+        ]
+
+    def _succeeds(self, commit: Any) -> bool:
+        """Wait for a TensorStore commit until the deadline, which an outage moves."""
+        while self._deadline.left:
+            with contextlib.suppress(TimeoutError):
+                return commit.exception(self._deadline.left + 1) is None
+        commit.cancel()  # So that a write that hangs does not keep its memory.
+        return False
 
     def _inventory(self, folders: Iterable[Location]) -> dict[str, list[Any]]:
         """The size of each file, and a hash of those that the arrays' checksums do not cover."""
@@ -140,10 +156,9 @@ class StepWriter:
     def _commit(self, shares: list[dict[str, Any]], meta: dict[str, Any]) -> int:
         files = {name: entry for share in shares for name, entry in share["files"].items()}
         if len(shares) > 1:
-            context = arrays.new_context()
-            with storage_errors("write", self._final):
-                for item in self._names:
-                    arrays.merge_databases(self._target / item, len(shares), context)
+            for item in self._names:
+                merge = functools.partial(arrays.merge_databases, self._target / item, len(shares))
+                transfer("write", self._final, merge, writes=True)
             files |= self._inventory(self._target / item for item in self._names)
 
         small = {HEADER: layout.header(self._names, self._run, self._began, committed=True)}

@@ -64,6 +64,9 @@ class RecoveryConfig(Section):
     that a host is lost soon after growing."""
     freeze_timeout: PositiveFloat = 8
     """Seconds without any sign of life after which a process counts as frozen."""
+    storage_timeout: NonNegativeFloat = 600
+    """Seconds to wait for storage that is down or throttled, with the workers and their snapshots
+    kept. The wait counts against neither `deadlines` nor `checkpoint.timeout`."""
     deadlines: DeadlinesConfig = Field(default_factory=DeadlinesConfig)
     """Limits for ranks that are alive but make no progress."""
     non_finite: Literal["skip", "stop"] = "skip"

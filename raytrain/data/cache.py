@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from raytrain.errors import ConfigError, StorageError
+from raytrain.run.storage import local_cache
 
 _FORMAT = 1
 
@@ -38,8 +39,7 @@ class Writer:
 
 
 def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("RAYTRAIN_CACHE") or f"{base}/raytrain").expanduser() / "data"
+    return local_cache() / "data"
 
 
 def cached_arrays(

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytrain.config.recovery import DeadlinesConfig
 
@@ -82,8 +82,17 @@ def phase_limits(
     return limits
 
 
-def find_stall(statuses: Mapping[int, Status], limits: Mapping[str, float]) -> Fault | None:
-    """A rank that is late with its own work; or, if all are waiting, the one furthest back."""
+def find_stall(
+    statuses: Mapping[int, Status], limits: Mapping[str, float], not_before: float = -math.inf
+) -> Fault | None:
+    """A rank that is late with its own work; or, if all are waiting, the one furthest back.
+
+    The time before `not_before` counts against no rank.
+    """
+    statuses = {
+        rank: s if s.since >= not_before else replace(s, since=not_before)
+        for rank, s in statuses.items()
+    }
     working = {rank: s for rank, s in statuses.items() if s.phase not in (*WAITING, "done")}
     late = {rank: s for rank, s in working.items() if s.age > limits[s.phase]}
     # A rank in a shared phase may be waiting for one that is no further on, and busy elsewhere.

@@ -43,8 +43,13 @@ def train_on_ray(
 ) -> Outcome:
     config = session.config
     places = [session.run, checkpoints_location(config)]
+
+    def clear_probe() -> None:
+        if not session.waits_for_storage:  # Otherwise the next launch does it.
+            remove_probe(places)
+
     with contextlib.ExitStack() as stack:
-        stack.callback(remove_probe, places)
+        stack.callback(clear_probe)
         job = Job(
             name=f"raytrain-{secrets.token_hex(4)}",
             code=pickle.dumps(code),

@@ -19,6 +19,7 @@ from raytrain.driver.hosts import Host
 from raytrain.driver.protocol import Job, Plan, Role
 from raytrain.driver.transport import Keepers
 from raytrain.driver.worker import Channel, set_environment
+from raytrain.run import outages
 from raytrain.run.checkpoints import checkpoints_location
 from raytrain.run.probe import check_probe
 from raytrain.run.records import plain
@@ -45,6 +46,14 @@ def run(
     def send(kind: str, /, **fields: Any) -> None:
         channel.send(kind, **(plain(fields) if kind == "report" else fields))
 
+    def flush() -> None:
+        # The driver does the retrying. Here its wait must still hold this rank's deadlines.
+        outages.retry(channel.flush, "write the run's records")
+
+    def report_wait(reason: str | None) -> None:
+        send("storage_wait", reason=reason)
+
+    resources = contextlib.ExitStack()
     try:
         forward_output(send, role.rank)
         _start_jax(board, job, host, plan, role)
@@ -54,13 +63,15 @@ def run(
             os.chdir(job.directory)
         pickle.loads(job.code).install()
         config = pickle.loads(job.config)
+        timeout = config.recovery.storage_timeout
+        resources.enter_context(outages.OutagePolicy(timeout, report_wait, flush))
         if role.check_storage:
             places = [Location(config.job.run_dir), checkpoints_location(config)]
             check_probe(places, job.probe, role.rank)
         keepers = Keepers(job, plan, role)
         link = Link(
             send=send,
-            flush=channel.flush,
+            flush=flush,
             rank=role.rank,
             world_size=plan.world_size,
             hosts=plan.world_size,
@@ -81,6 +92,8 @@ def run(
         send("done", **dataclasses.asdict(outcome))
     except BaseException as error:
         send("failure", **describe_failure(error))
+    finally:
+        resources.close()
 
 
 def _start_jax(board: Board, job: Job, host: Host, plan: Plan, role: Role) -> None:

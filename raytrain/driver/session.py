@@ -20,6 +20,8 @@ from raytrain.errors import ConfigError, RunFailed, RunStopped, StorageError
 from raytrain.run.checkpoints import checkpoints_location
 from raytrain.run.console import Console
 from raytrain.run.lease import Lease
+from raytrain.run.local_status import remove_local_status, write_local_status
+from raytrain.run.outages import OutagePolicy, without_waiting
 from raytrain.run.provenance import write_provenance
 from raytrain.run.recorder import Recorder
 from raytrain.run.records import read_object
@@ -53,13 +55,21 @@ class Session:
         self._warnings: deque[tuple[int, str]] = deque(maxlen=20)
         self._files: dict[str, bytes] = {}
         self._closing = threading.Event()
-        self._hosts, self._journaled = 0, 0
+        self._hosts, self._journaled, self._written = 0, 0, ""
+        timeout = config.recovery.storage_timeout
+        self._outages = OutagePolicy(timeout, self._on_own_storage_wait, self._confirm_lease)
+        self._storage_waits: dict[int | None, str] = {}
+        """Why each rank is waiting for storage; under None, why the driver is."""
+        self._storage_lock = threading.Lock()
 
     @contextlib.contextmanager
     def open(self, check: Callable[[], None], archive: bytes | None) -> Iterator[None]:
         """Hold the run. `check` refuses the launch, once no other can change the folder."""
         show = lambda level, text: self.print(log_line(level, None, text))  # noqa: E731
-        with self.signals.handled(), logging_to(show), contextlib.closing(self._console):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.signals.handled())
+            stack.enter_context(logging_to(show))
+            stack.callback(self._console.close)
             try:
                 self._recorder = Recorder(self.run)
             except StorageError as error:
@@ -69,6 +79,8 @@ class Session:
             try:
                 self._lease.acquire()
                 check()
+                # Only now, so that a wrong endpoint or a lack of credentials fails promptly.
+                stack.enter_context(self._outages)
                 self._begin(archive)
                 chores.start()
                 yield
@@ -76,6 +88,8 @@ class Session:
                 problem = error
             self.signals.leaving = True
             self._closing.set()
+            if problem:
+                self._outages.give_up()
             if chores.is_alive():
                 chores.join(30)
             self._end(problem)
@@ -104,7 +118,11 @@ class Session:
         interrupted = isinstance(problem, Interrupted | KeyboardInterrupt)
         if not self._lease.held or (isinstance(problem, ConfigError) and not self.has_trained):
             self._lease.release()
-            self._recorder.discard() if not self.has_trained else self._recorder.abandon()
+            if self.has_trained or self._lease.lost:
+                self._recorder.abandon()
+            else:
+                with without_waiting():
+                    self._recorder.discard()
             raise problem or RunFailed(f"Another launch has taken over {self.run}.")
         if problem is None:
             self.incidents.close_all(time.time())
@@ -118,12 +136,14 @@ class Session:
             state, message = "failed", str(problem) or type(problem).__name__
         self.event("end", state=state, step=step, error=message if state == "failed" else None)
         self.requests.end(problem is None, message)
-        self._recorder.close()
-        with contextlib.suppress(StorageError):
-            self._write_files()
-            (self.run / "journal.json").delete()
-            self._remove_unused_executables()
-        self._lease.release()
+        if self._recorder.close():
+            with contextlib.suppress(StorageError):
+                self._write_files()
+                (self.run / "journal.json").delete()
+                self._remove_unused_executables()
+            self._lease.release()
+        else:
+            self._lease.let_expire()
         if state == "stopped" and (self.signals.received or interrupted):
             raise RunStopped(f"{message} Launch it again to resume.", self.signals.received or 2)
         if problem:
@@ -148,8 +168,39 @@ class Session:
     def flush(self) -> None:
         """Make the history durable before a checkpoint is, and vouch for the lease."""
         self._recorder.flush()
+        self._confirm_lease()
+
+    def _confirm_lease(self) -> None:
         if not self._lease.confirm():
             raise StorageError(f"Another launch has taken over {self.run}.")
+
+    @property
+    def waits_for_storage(self) -> bool:
+        return bool(self._storage_waits)
+
+    def note_storage_wait(self, rank: int | None, reason: str | None) -> None:
+        """Record why a rank, or else the driver, is waiting for storage; None when it is not."""
+        with self._storage_lock:
+            waits = self._storage_waits
+            before = next(iter(waits.values()), None)
+            if reason:
+                waits[rank] = reason if rank is None else f"Rank {rank}: {reason}"
+            else:
+                waits.pop(rank, None)
+            if (first := next(iter(waits.values()), None)) != before:
+                self.event("storage_wait", reason=first)
+
+    def _on_own_storage_wait(self, reason: str | None) -> None:
+        self.note_storage_wait(None, reason)
+        if reason is None:
+            remove_local_status(self.run)
+            return
+        if self._closing.is_set() and self.signals.received:
+            self._outages.give_up()
+        summary = self._recorder.summary()
+        summary.storage_wait, summary.step = reason, self.incidents.step or summary.step
+        summary.touch(time.time())
+        write_local_status(self.run, summary, self._lease.holder)
 
     def check_lease(self) -> None:
         if not self._lease.held:
@@ -236,12 +287,13 @@ class Session:
 
     def _write_files(self) -> None:
         self._answer_requests()
-        if (output := "\n".join([*self._output.copy(), ""])) != getattr(self, "_written", ""):
+        if (output := "\n".join([*self._output.copy(), ""])) != self._written:
             self._written = output
             self.keep_log("output", output.encode(errors="replace"))
-        while self._files:
-            name, content = self._files.popitem()
+        for name, content in self._files.copy().items():
             (self.run / name).write_bytes(content)
+            if self._files.get(name) is content:
+                del self._files[name]
 
     def _write_journal(self) -> None:
         """What the next launch needs to check its redone steps, should this driver die."""

@@ -1,5 +1,6 @@
 """Follows one attempt: takes its keepers' messages, watches its deadlines, and gives it orders."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -37,6 +38,9 @@ class Steering:
         self._config = session.config
         self._began = time.monotonic()
         self._next_review = self._next_standbys = self._next_adapt = 0.0
+        self._awaiting_storage: set[int] = set()
+        self._storage_returned = -math.inf
+        """When a rank last stopped waiting for storage. Every deadline starts again from then."""
 
     def follow(self) -> None:
         """Until the first fault, or until every rank is done."""
@@ -128,11 +132,11 @@ class Steering:
 
     def _check_deadlines(self) -> None:
         attempt, config = self.attempt, self._config
-        if len(attempt.statuses) < len(attempt.hosts):
+        if len(attempt.statuses) < len(attempt.hosts) or self._awaiting_storage:
             return
         deadlines, period = config.recovery.deadlines, config.trainer.timeout_period
         limits = phase_limits(deadlines, period, attempt.pace.slow, attempt.earlier_stalls)
-        if stall := find_stall(attempt.statuses, limits):
+        if stall := find_stall(attempt.statuses, limits, self._storage_returned):
             attempt.faults.append(stall)
 
     def _relay(self, *order: Any) -> None:
@@ -162,6 +166,7 @@ class Steering:
             kind = message.fields.get("kind", "node_lost")
             attempt.faults.append(Fault(kind, rank, message.fields["cause"], message.at))
             attempt.halted[rank] = {}
+            self._on_storage_wait(rank, None, message.at)
 
     def _on_eviction(self, host_id: str, rank: int | None, message: Message) -> None:
         """Ray tells why it killed a worker, before or long after the keeper has seen it die."""
@@ -207,6 +212,9 @@ class Steering:
                 attempt.outcomes[rank] = Outcome(**fields)
             case "halted":
                 attempt.halted[rank] = dict(fields)
+                self._on_storage_wait(rank, None, at)
+            case "storage_wait" if rank not in attempt.halted:
+                self._on_storage_wait(rank, fields["reason"], at)
             case _:
                 session.take(kind, fields, rank, at)
 
@@ -219,6 +227,14 @@ class Steering:
             attempt.restored = step
             attempt.pace.begin(at)
             self._session.restored(step, "neighbour" if moved else source, len(attempt.hosts))
+
+    def _on_storage_wait(self, rank: int, reason: str | None, at: float) -> None:
+        if reason:
+            self._awaiting_storage.add(rank)
+        else:
+            self._awaiting_storage.discard(rank)
+            self._storage_returned = max(self._storage_returned, at)
+        self._session.note_storage_wait(rank, reason)
 
     def _on_whole_snapshot(self, snapshot: SnapshotId, size: int) -> None:
         for host in self._roster.supply.ready:

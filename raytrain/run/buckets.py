@@ -1,11 +1,13 @@
 """What S3 and Google Cloud Storage need beyond fsspec: credentials, deadlines, readable errors."""
 
 import configparser
+import contextlib
 import errno
 import json
 import os
 import re
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,7 @@ ALIASES = {"gcs": "gs", "s3a": "s3"}
 
 REQUEST_SECONDS = 30
 """A request that is silent for this long is tried again."""
+CONNECT_SECONDS = 5
 
 _OWN_OPTIONS = ("credentials", "endpoint", "region")
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -86,12 +89,14 @@ def s3_settings(location: "Location") -> dict[str, Any]:
         "config_kwargs": {
             "retries": {"total_max_attempts": 1},
             "read_timeout": REQUEST_SECONDS,
-            "connect_timeout": 5,
+            "connect_timeout": CONNECT_SECONDS,
         },
     }
 
 
 def _gs_settings(location: "Location") -> dict[str, Any]:
+    import aiohttp
+
     options = location.options
     token = "anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None
     if file := options.get("credentials"):
@@ -105,7 +110,10 @@ def _gs_settings(location: "Location") -> dict[str, Any]:
     return {
         "token": token,
         "endpoint_url": options.get("endpoint"),
-        "requests_timeout": REQUEST_SECONDS,
+        # A bare number would limit the whole transfer, however well it is going.
+        "requests_timeout": aiohttp.ClientTimeout(
+            total=None, sock_connect=CONNECT_SECONDS, sock_read=REQUEST_SECONDS
+        ),
     }
 
 
@@ -137,18 +145,41 @@ def open_url(location: "Location") -> tuple[Any, str]:
                 gcsfs = import_extra("gcsfs", "gcs", "A gs:// URL")
                 fs = gcsfs.GCSFileSystem(**_gs_settings(location) | options)
             _filesystems[key] = fs
-    return _filesystems[key], location.url.partition("://")[2]
+        return _filesystems[key], location.url.partition("://")[2]
 
 
-def _response(error: BaseException | None) -> tuple[int | None, str | None]:
-    """The HTTP status and S3 error code behind an exception."""
+def forget_client(fs: Any) -> None:
+    """Have `open_url` make a new client in place of `fs`, which looks for credentials only once."""
+    with _lock:
+        for key in [key for key, client in _filesystems.items() if client is fs]:
+            del _filesystems[key]
+
+
+def remove_empty_folders(fs: Any, path: str) -> None:
+    """Remove the folders at and below `path`, which a hierarchical Google bucket keeps."""
+    found = fs.find(path, withdirs=True, detail=True)
+    folders = {name.rstrip("/") for name, info in found.items() if info["type"] == "directory"}
+    for folder in sorted(folders | {path}, reverse=True):
+        # The top of a bucket has no "/", and removing it would delete the bucket.
+        if "/" in folder and f"{folder}/".startswith(f"{path}/"):
+            with contextlib.suppress(Exception):  # Its own permission may be lacking. No harm done.
+                fs.rmdir(folder)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
-        if isinstance(response := getattr(error, "response", None), dict):
+        yield error
+        error = error.__cause__
+
+
+def _response(error: BaseException) -> tuple[int | None, str | None]:
+    """The HTTP status and S3 error code behind an exception."""
+    for cause in _causes(error):
+        if isinstance(response := getattr(cause, "response", None), dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
             return status, response.get("Error", {}).get("Code")
-        if isinstance(code := getattr(error, "code", None), int):
+        if isinstance(code := getattr(cause, "code", None), int):
             return code, None
-        error = error.__cause__
     return None, None
 
 
@@ -160,6 +191,18 @@ def _denied(error: Exception) -> bool:
         or "Credentials" in type(error).__name__
         or type(error).__name__ == "RefreshError"
     )
+
+
+def found_no_credentials(location: "Location", fs: Any, error: Exception) -> bool:
+    """Whether a request by the client `fs` failed because its lookup of credentials had."""
+    names = {type(cause).__name__ for cause in _causes(error)}
+    if location.scheme != "gs":
+        return "NoCredentialsError" in names
+    if "TransportError" in names:  # The server that issues tokens did not answer.
+        return True
+    # gcsfs goes on anonymously when it finds none, which is enough for a public bucket.
+    looked = fs is not None and fs.storage_options["token"] is None
+    return looked and fs.credentials.method == "anon" and _denied(error)
 
 
 def already_exists(error: Exception) -> bool:

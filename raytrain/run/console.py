@@ -21,6 +21,7 @@ class Console:
         self._bar: Progress | None = None
         self._may_draw = self._stream.isatty()
         self._incidents: dict[Any, dict[str, Any]] = {}
+        self._awaits_storage = False
 
     def show(self, kind: str, fields: Mapping[str, Any]) -> None:
         """Draw an event, if it is one that a person wants to see."""
@@ -92,6 +93,8 @@ class Console:
         match kind:
             case "waiting":
                 return f"Waiting for nodes: {fields.get('message')}"
+            case "storage_wait":
+                return self._describe_storage_wait(fields)
             case "restored" if fields.get("source") != "fresh":
                 return f"Restored step {fields['step']} from a {_SOURCES.get(fields['source'])}."
             case "incident":
@@ -103,6 +106,14 @@ class Console:
             case "skipped":  # The checkpointer logs its own saves and troubles.
                 return wording.warning_line(kind, fields)
         return None
+
+    def _describe_storage_wait(self, fields: Mapping[str, Any]) -> str | None:
+        was_waiting, self._awaits_storage = self._awaits_storage, bool(fields.get("reason"))
+        if self._awaits_storage == was_waiting:
+            return None
+        if was_waiting:
+            return "No longer waiting for storage."
+        return f"Waiting for storage: {fields['reason']}"
 
     def _describe_incident(self, fields: Mapping[str, Any]) -> str | None:
         earlier = self._incidents.get(fields.get("id"))

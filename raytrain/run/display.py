@@ -65,7 +65,7 @@ def _facts(status: Mapping[str, Any]) -> Iterator[tuple[str, str | Text]]:
         note = _ago(status["updated"])
     yield "State", _state(status["state"]) + _text(f" ({note})" if note else "")
     if status["waiting"]:
-        yield "Waiting", status["waiting"]
+        yield "Waiting", f"for {status['waiting_for']}: {status['waiting']}"
     progress = [_steps(status)]
     if status["driver"] and status["steps_per_second"]:
         progress.append(f"{wording.number(status['steps_per_second'])} steps/s")
@@ -76,7 +76,9 @@ def _facts(status: Mapping[str, Any]) -> Iterator[tuple[str, str | Text]]:
     if shown:
         yield "Metrics", ", ".join(f"{k} {wording.number(v)}" for k, v in shown[:SHOWN])
     saved = status["checkpoints"]
-    yield "Checkpoint", f"step {saved[-1]:,} ({len(saved)} kept)" if saved else "none"
+    unlisted = any(warning["kind"] == "checkpoints_unreadable" for warning in status["warnings"])
+    none = "unknown" if unlisted else "none"
+    yield "Checkpoint", f"step {saved[-1]:,} ({len(saved)} kept)" if saved else none
     sizes = {"host": status["hosts"], "attempt": status["attempts"], "launch": status["launches"]}
     yield "Ran on", ", ".join(wording.count(n, noun) for noun, n in sizes.items() if n)
     yield "Goodput", f"{status['goodput']:.1%} of {wording.duration(status['wall_seconds'])}"

@@ -5,14 +5,22 @@ import functools
 import os
 import re
 import tempfile
-from collections.abc import Iterator
-from typing import IO, Any
+import threading
+from collections.abc import Callable, Iterator
+from typing import IO, Any, TypeVar
 
-from raytrain.errors import ConfigError, StorageError
-from raytrain.run import buckets
+from raytrain.errors import ConfigError, CredentialsNotFound, StorageError, StorageUnavailable
+from raytrain.run import buckets, outages
 from raytrain.run.storage import Location
 
+T = TypeVar("T")
+
 RETRIES = {"max_retries": 8, "initial_delay": "0.1s", "max_delay": "8s"}
+
+# How TensorStore words the faults that may pass: of a server, and of a network file system.
+_PASSING = re.compile(
+    r"retry attempts failed|^UNAVAILABLE|^DEADLINE_EXCEEDED|Input/output error|Stale file handle"
+)
 
 _google_identity: str | None = None
 
@@ -43,20 +51,42 @@ def storage_errors(verb: str, location: Location) -> Iterator[None]:
         if isinstance(error, ConfigError):
             raise
         text = re.split(r" \[(?:source locations|tensorstore_spec)", str(error))[0]
+        kind = StorageUnavailable if _PASSING.search(text) else StorageError
         text = buckets.without_secrets(text)[:600]
         if "No space left" in text or "quota exceeded" in text:
             text += ". The disk is full: free some space, or lower checkpoint.keep_last"
-        raise StorageError(f"Cannot {verb} {location}: {text}.") from None
+        raise kind(f"Cannot {verb} {location}: {text}.") from None
+
+
+def transfer(verb: str, location: Location, work: Callable[[], T], *, writes: bool = False) -> T:
+    """The result of `work`, which uses TensorStore. A launch repeats it until an outage is over."""
+
+    def attempt() -> T:
+        with storage_errors(verb, location):
+            return work()
+
+    done = threading.Event()
+
+    def watch_for_outage() -> None:
+        # TensorStore retries a silent server for ten minutes without a word, which looks the same
+        # as a large transfer. A small request beside it tells the two apart.
+        while not done.wait(outages.NOTICE_SECONDS):
+            with contextlib.suppress(StorageError):
+                location.exists()
+
+    if outages.timeout():
+        threading.Thread(target=watch_for_outage, name="storage-check", daemon=True).start()
+    try:
+        return outages.retry(attempt, None, writes=writes)
+    finally:
+        done.set()
 
 
 def _s3(folder: Location, spec: dict[str, str]) -> dict[str, Any]:
     settings = buckets.s3_settings(folder)
     keys = (settings["key"], settings["secret"], settings["token"])
     if not keys[0]:
-        environment = tuple(sorted(pair for pair in os.environ.items() if "AWS_" in pair[0]))
-        if (standard := _standard_credentials(environment)) is None:
-            raise StorageError(f"No AWS credentials were found for {folder}.")
-        keys = tuple(standard.get_frozen_credentials())[:3]
+        keys = _standard_keys(folder)
     profile = _profile(*keys)[1]
     client = buckets.open_url(folder)[0].s3.meta
     # Amazon's own endpoint is left to TensorStore, which finds the bucket's region.
@@ -78,12 +108,28 @@ def _s3(folder: Location, spec: dict[str, str]) -> dict[str, Any]:
     }
 
 
+def _standard_keys(folder: Location) -> tuple[Any, ...]:
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    environment = tuple(sorted(pair for pair in os.environ.items() if "AWS_" in pair[0]))
+    try:
+        return tuple(_standard_credentials(environment).get_frozen_credentials())[:3]
+    except (BotoCoreError, ClientError) as error:
+        reason = buckets.without_secrets(str(error)).rstrip(".")
+        raise CredentialsNotFound(
+            f"No AWS credentials were found for {folder}: {reason}."
+        ) from None
+
+
 @functools.lru_cache(1)
 def _standard_credentials(environment: tuple[tuple[str, str], ...]) -> Any:
     """boto's chain, which knows more sources than TensorStore's, and renews what expires."""
     import botocore.session
+    from botocore.exceptions import NoCredentialsError
 
-    return botocore.session.Session().get_credentials()
+    if (credentials := botocore.session.Session().get_credentials()) is None:
+        raise NoCredentialsError  # Unlike None, an exception is not cached.
+    return credentials
 
 
 @functools.lru_cache(16)
@@ -139,8 +185,9 @@ def _sign_in(folder: Location, spec: dict[str, Any], file: str) -> None:
     before = os.environ.get(variable)
     os.environ[variable] = file
     try:
-        with storage_errors("sign in to", folder):
-            ts.KvStore.open(spec).result().read("nothing").result()
+        transfer(
+            "sign in to", folder, lambda: ts.KvStore.open(spec).result().read("nothing").result()
+        )
     finally:
         if before is None:
             del os.environ[variable]

@@ -6,8 +6,9 @@ import socket
 import uuid
 from collections.abc import Iterable
 
-from raytrain.errors import ConfigError, StorageError
-from raytrain.run.kvstore import kvstore_spec, storage_errors
+from raytrain.errors import ConfigError, StorageError, StorageTimeout, StorageUnavailable
+from raytrain.run import outages
+from raytrain.run.kvstore import kvstore_spec, transfer
 from raytrain.run.storage import Location
 
 _FOLDER = ".probe"
@@ -18,10 +19,12 @@ def write_probe(locations: Iterable[Location]) -> str:
     """Leave a token for the hosts to find, in place of any that a killed launch left."""
     token = uuid.uuid4().hex
     for location in locations:
-        with contextlib.suppress(StorageError):
+        with contextlib.suppress(StorageError), outages.without_waiting():
             (location / _FOLDER).delete()
         try:
             (location / _FOLDER / token / "driver").write_bytes(token.encode())
+        except StorageTimeout:
+            raise
         except StorageError as error:
             raise ConfigError(str(error)) from None
     return token
@@ -47,20 +50,25 @@ def check_probe(locations: Iterable[Location], token: str, rank: int) -> None:
                 f"{host} does not see what the driver wrote in {location}. {cause}"
             ) from None
         except StorageError as error:
-            raise ConfigError(f"{host} cannot use the run's storage. {error}") from None
+            kind = StorageTimeout if isinstance(error, StorageTimeout) else ConfigError
+            raise kind(f"{host} cannot use the run's storage. {error}") from None
 
 
 def _write_as_arrays_are_written(folder: Location, rank: int) -> None:
     """Arrays go through another client, which may be refused where the first was not."""
     import tensorstore as ts
 
-    try:
-        with storage_errors("write arrays to", folder.parent.parent):
-            base = kvstore_spec(folder / f"{rank}.array")
+    def write() -> None:
+        base = kvstore_spec(folder / f"{rank}.array")
+        try:
             store = ts.KvStore.open({"driver": "ocdbt", "base": base}).result(_SECONDS)
             store.write("key", b"probe").result(_SECONDS)
-    except TimeoutError:
-        raise StorageError(f"A write to {folder} got no answer in {_SECONDS} s.") from None
+        except TimeoutError:
+            raise StorageUnavailable(
+                f"A write to {folder} got no answer in {_SECONDS} s."
+            ) from None
+
+    transfer("write arrays to", folder.parent.parent, write, writes=True)
     with contextlib.suppress(StorageError):
         (folder / f"{rank}.array").delete()
 
@@ -68,7 +76,8 @@ def _write_as_arrays_are_written(folder: Location, rank: int) -> None:
 def remove_probe(locations: Iterable[Location]) -> None:
     """Remove every token, and a checkpoints folder that was made only to hold one."""
     for location in locations:
-        with contextlib.suppress(StorageError):  # A few stray bytes are no reason to end a run.
+        # A few stray bytes are no reason to end a run, or to hold it up.
+        with contextlib.suppress(StorageError), outages.without_waiting():
             (location / _FOLDER).delete()
         if location.is_local and location.name == "checkpoints":
             with contextlib.suppress(OSError):

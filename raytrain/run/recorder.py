@@ -6,19 +6,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
-from raytrain.errors import StorageError
+from raytrain.errors import StorageError, StorageTimeout, StorageUnavailable
+from raytrain.run import outages
 from raytrain.run.history import summary_file
 from raytrain.run.lease import live_holder
 from raytrain.run.records import FORMAT, LogWriter, plain, to_json
 from raytrain.run.storage import Location
-from raytrain.run.summary import load_summary
+from raytrain.run.summary import Summary, load_summary
 
 LOCAL_PERIOD = 1.0
 BUCKET_PERIOD = 5.0
@@ -34,7 +35,8 @@ class Recorder:
 
     def __init__(self, run: Location) -> None:
         self._run = run
-        load_summary(run)  # Refuses a newer format now, on the caller's thread.
+        # Read now, so that a newer format is refused on the caller's thread.
+        self._first_summary = load_summary(run)
         self._before = _Before(run)
         self._files: _Files | None = None
         self._queue: deque[Callable[[_Files], None]] = deque()
@@ -71,20 +73,32 @@ class Recorder:
         done: Future[None] = Future()
         self._flushes.append(done)
         self._wake.set()
-        try:
-            done.result(FLUSH_TIMEOUT)
-        except TimeoutError:
-            raise StorageError(
-                f"Writing the records in {self._run} took over {FLUSH_TIMEOUT:.0f} s."
-            ) from None
+        deadline = outages.clock() + FLUSH_TIMEOUT
+        while not wait([done], deadline - outages.clock()).done:
+            if outages.clock() >= deadline:
+                raise StorageError(
+                    f"Writing the records in {self._run} took over {FLUSH_TIMEOUT:.0f} s."
+                )
+        done.result()
 
-    def close(self) -> None:
-        """Write what is left. A failure is only logged, so that it cannot hide how a run ended."""
+    def summary(self) -> Summary:
+        """A copy of the summary that was last written, or that is being written now."""
+        latest = self._files and self._files.latest_summary
+        return Summary.model_validate(latest or self._first_summary.model_dump())
+
+    def close(self) -> bool:
+        """Write what is left, and say whether that worked.
+
+        A failure is only logged, so that it cannot hide how a run ended.
+        """
         try:
             self.flush()
         except StorageError as error:
             logger.error("The run's last records are lost: {}", error)
-        self._stop(timeout=1.0)
+            return False
+        finally:
+            self._stop(timeout=1.0)
+        return True
 
     def abandon(self) -> None:
         """Write nothing more: the folder has another writer now."""
@@ -117,13 +131,18 @@ class Recorder:
         while True:
             self._wake.wait(LOCAL_PERIOD if self._run.is_local else BUCKET_PERIOD)
             self._wake.clear()
-            waiting = [self._flushes.popleft() for _ in range(len(self._flushes))]
+            waiting = self._take_flushes()
             stopping = self._stopping
             error = StorageError("The run's records are closed.") if stopping else self._write()
+            if isinstance(error, StorageTimeout | StorageUnavailable):
+                waiting += self._take_flushes()  # They have waited for the same outage.
             for done in waiting:
                 done.set_exception(error) if error else done.set_result(None)
             if stopping:
                 return
+
+    def _take_flushes(self) -> list[Future[None]]:
+        return [self._flushes.popleft() for _ in range(len(self._flushes))]
 
     def _write(self) -> StorageError | None:
         if not self._used:
@@ -143,7 +162,8 @@ class Recorder:
                     "The run's records are kept in memory until storage works: {}", error
                 )
             self._failing = True
-            return StorageError(f"Could not write the records in {self._run}: {error}")
+            kind = type(error) if isinstance(error, StorageError) else StorageError
+            return kind(f"Could not write the records in {self._run}: {error}")
         self._failing = False
         return None
 
@@ -159,6 +179,8 @@ class _Files:
         self._launched = False
         self._timings: Mapping[str, Any] | None = None
         self._timings_due = 0.0
+        self.latest_summary: dict[str, Any] | None = None
+        """A copy that other threads may read."""
 
     def event(self, event: Mapping[str, Any]) -> None:
         kind = event["event"]
@@ -186,9 +208,10 @@ class _Files:
     def write(self) -> None:
         if self._launched:
             self._summary.touch(time.time())
+        self.latest_summary = self._summary.model_dump()
         self._metrics.write()
         self._events.write()
-        summary_file(self._run).write_bytes(to_json(self._summary.model_dump()).encode())
+        summary_file(self._run).write_bytes(to_json(self.latest_summary).encode())
 
     def remove_logs(self) -> None:
         self._events.remove_written()

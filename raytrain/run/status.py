@@ -3,10 +3,17 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from raytrain.errors import ConfigError, RaytrainError, StorageError
+from raytrain.errors import (
+    ConfigError,
+    CredentialsNotFound,
+    RaytrainError,
+    StorageError,
+    StorageUnavailable,
+)
 from raytrain.run.checkpoints import committed_steps, find_folder
 from raytrain.run.history import locate, open_run
 from raytrain.run.lease import live_holder
+from raytrain.run.local_status import read_local_status
 from raytrain.run.storage import Location
 from raytrain.run.summary import Summary, load_summary
 
@@ -15,37 +22,62 @@ _LEVELS = 3  # project/group/name
 
 def current_summary(run: Location) -> tuple[Summary, dict[str, Any] | None]:
     """The summary with all its time accounted for, and the driver if it is alive."""
-    # Twice, since a launch may begin or end between the two reads.
-    for _ in range(2):
-        summary = load_summary(run)
-        if not summary.launches or summary.launches[-1].state != "running":
-            return summary, None
+    summary, before = load_summary(run), None
+    # A launch may begin or end between reading the summary and reading the lease.
+    while summary.launches and summary.launches[-1].state == "running":
+        if summary.launches[-1].start == before:
+            summary.lose_driver()
+            break
         if holder := live_holder(run):
             summary.settle()
             return summary, holder
-    summary.lose_driver()
+        summary, before = load_summary(run), summary.launches[-1].start
     return summary, None
 
 
 def read_status(run: str | Location) -> dict[str, Any]:
     """What `raytrain status --json` prints. Raises ConfigError if `run` is no run folder."""
-    run = open_run(run)
-    return full_status(run, *current_summary(run))
+    run = locate(run)
+    if local := read_local_status(run):
+        summary, holder = local
+        summary.settle()
+        return _status(run, summary, holder, [], "the run is waiting for storage")
+    try:
+        return full_status(open_run(run), *current_summary(run))
+    except CredentialsNotFound:
+        raise
+    except StorageUnavailable as error:
+        raise StorageUnavailable(
+            f"{error} If the run is live, it waits for its storage for recovery.storage_timeout. "
+            "Its console, and this command on its driver's machine, show that."
+        ) from None
 
 
 def full_status(run: Location, summary: Summary, holder: dict[str, Any] | None) -> dict[str, Any]:
-    launches, warnings = summary.launches, list(summary.warnings)
     try:
-        checkpoints = committed_steps(find_folder(run))
+        return _status(run, summary, holder, committed_steps(find_folder(run)), None)
     except (ConfigError, StorageError) as error:
-        checkpoints = []
-        warnings.append({"kind": "checkpoints_unreadable", "error": str(error)})
+        return _status(run, summary, holder, [], str(error))
+
+
+def _status(
+    run: Location,
+    summary: Summary,
+    holder: dict[str, Any] | None,
+    checkpoints: list[int],
+    why_unlisted: str | None,
+) -> dict[str, Any]:
+    launches, warnings = summary.launches, list(summary.warnings)
+    if why_unlisted:
+        warnings.append({"kind": "checkpoints_unreadable", "error": why_unlisted})
+    waiting_for = "storage" if summary.storage_wait else "nodes" if summary.waiting else None
     rate = summary.steps_per_second
     remaining = max(summary.max_iter - summary.step, 0) if summary.max_iter else None
     return {
         **_outline(run, summary),
         "error": summary.error,
-        "waiting": summary.waiting,
+        "waiting": summary.storage_wait or summary.waiting,
+        "waiting_for": waiting_for,
         "driver": holder and {key: holder.get(key) for key in ("user", "host", "pid")},
         "hosts": summary.hosts,
         "nodes": summary.nodes,
@@ -97,6 +129,9 @@ def list_runs(root: str | Location) -> list[dict[str, Any]]:
             level = below
         if not runs and not root.list() and not root.exists():
             raise ConfigError(f"{root} does not exist. Name the folder that job.root names.")
+    with ThreadPoolExecutor(
+        16
+    ) as pool:  # On a disk too, since a run may take a heartbeat to judge.
         found = list(pool.map(_listed, runs))
     for run, entry in zip(runs, found, strict=True):
         entry["name"] = run.url.removeprefix(root.url).strip("/") or run.name

@@ -4,25 +4,29 @@ import contextlib
 import errno
 import json
 import os
-import random
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from raytrain.errors import RaytrainError, StorageError
-from raytrain.run import buckets
+from raytrain.errors import CredentialsNotFound, RaytrainError, StorageError, StorageUnavailable
+from raytrain.run import buckets, outages
 
 T = TypeVar("T")
 
 RETRY_DELAYS: Sequence[float] = (0.1, 0.3, 1.0, 3.0, 8.0)
-"""Seconds between the tries of one operation, before jitter."""
+"""Seconds between the quick tries of one operation, before jitter. A launch goes on trying."""
 
 _PARTIAL = ".partial-"
 _PASSING_ON_DISK = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
+
+
+def local_cache() -> Path:
+    """The folder in which raytrain keeps files for this machine alone."""
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("RAYTRAIN_CACHE") or f"{base}/raytrain").expanduser()
 
 
 class Location:
@@ -187,8 +191,11 @@ class Location:
                 with contextlib.suppress(FileNotFoundError):
                     fs.rm_file(name)
 
-            _each(remove, [n for n in fs.find(path) if n == path or n.startswith(f"{path}/")])
-            if self.scheme not in buckets.SCHEMES and fs.exists(path):
+            files = [n for n in fs.find(path) if n == path or n.startswith(f"{path}/")]
+            _each(remove, files)
+            if self.scheme == "gs" and files != [path]:
+                buckets.remove_empty_folders(fs, path)
+            elif self.scheme not in buckets.SCHEMES and fs.exists(path):
                 fs.rm(path, recursive=True)
 
         with contextlib.suppress(FileNotFoundError):
@@ -263,30 +270,42 @@ class Location:
         needed: bool = False,
     ) -> T:
         """Run one operation. With `needed`, "not found" is a failure rather than an answer."""
-        delays = iter(RETRY_DELAYS)
-        while True:
+
+        def attempt() -> T:
+            fs = None
             try:
-                return on_disk() if self.is_local else remotely(*buckets.open_url(self))
+                if self.is_local:
+                    return on_disk()
+                fs, path = buckets.open_url(self)
+                return remotely(fs, path)
             except RaytrainError:
                 raise
             except Exception as error:
-                absent = isinstance(error, FileNotFoundError | NotADirectoryError)
-                if absent and buckets.bucket_is_missing(self, error, writing=needed):
-                    raise StorageError(
-                        f"Cannot {verb} {self}: the bucket does not exist. Check its name and "
-                        "the endpoint, or create it; raytrain never creates a bucket."
-                    ) from None
-                if absent and not needed:
-                    raise FileNotFoundError(errno.ENOENT, "No such file", str(self)) from None
-                if self.is_local:
-                    passing = getattr(error, "errno", None) in _PASSING_ON_DISK
-                else:
-                    passing = buckets.may_pass(error)
-                if not passing or (delay := next(delays, None)) is None:
-                    # Not chained: the libraries' own messages may quote credentials.
-                    reason = buckets.explain(self, error)
-                    raise StorageError(f"Cannot {verb} {self}: {reason}") from None
-            time.sleep(delay * random.SystemRandom().uniform(0.75, 1.25))
+                # Not chained: the libraries' own messages may quote credentials.
+                raise self._translate(error, fs, verb, needed) from None
+
+        writes = verb in ("write", "delete", "move")
+        return outages.retry(attempt, f"{verb} {self.url}", delays=RETRY_DELAYS, writes=writes)
+
+    def _translate(self, error: Exception, fs: Any, verb: str, needed: bool) -> Exception:
+        """The exception to raise for one of the operating system or of a client library."""
+        absent = isinstance(error, FileNotFoundError | NotADirectoryError)
+        if absent and buckets.bucket_is_missing(self, error, writing=needed):
+            return StorageError(
+                f"Cannot {verb} {self}: the bucket does not exist. Check its name and "
+                "the endpoint, or create it; raytrain never creates a bucket."
+            )
+        if absent and not needed:
+            return FileNotFoundError(errno.ENOENT, "No such file", str(self))
+        message = f"Cannot {verb} {self}: {buckets.explain(self, error)}"
+        if self.is_local:
+            passing = getattr(error, "errno", None) in _PASSING_ON_DISK
+        elif buckets.found_no_credentials(self, fs, error):
+            buckets.forget_client(fs)
+            return CredentialsNotFound(message)
+        else:
+            passing = buckets.may_pass(error)
+        return StorageUnavailable(message) if passing else StorageError(message)
 
 
 def _each(action: Callable[[str], object], names: Sequence[str]) -> None:

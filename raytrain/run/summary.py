@@ -44,6 +44,8 @@ class Summary(BaseModel):
     nodes: Any = None
     checkpoints: str | None = None
     waiting: str | None = None
+    storage_wait: str | None = None
+    """Why the driver or a worker is waiting for storage."""
     error: str | None = None
     metrics: dict[str, Any] = {}
     snapshots: dict[str, Any] | None = None
@@ -89,7 +91,7 @@ class Summary(BaseModel):
         """The last launch never ended, and its driver is gone."""
         self.settle()
         launch = self.launches[-1]
-        launch.state, self.waiting = "dead", None
+        launch.state, self.waiting, self.storage_wait = "dead", None, None
         cause = "The driver ended without a last record: it was killed, or its machine was lost."
         self._incident({"kind": "driver_lost", "step": self.step, "cause": cause})
 
@@ -104,7 +106,7 @@ class Summary(BaseModel):
         self.ledger.launch(fields["time"])
         self.max_iter, self.hosts = fields.get("max_iter"), fields.get("hosts")
         self.checkpoints = fields.get("checkpoints")
-        self.error = self.waiting = self.steps_per_second = None
+        self.error = self.waiting = self.storage_wait = self.steps_per_second = None
 
     def _advance(self, kind: str, fields: Mapping[str, Any]) -> None:
         """The events that move the clock or the step."""
@@ -120,6 +122,8 @@ class Summary(BaseModel):
         elif kind == "waiting":
             self.ledger.wait(launch.end, self.step)
             self.waiting = fields.get("message")
+        elif kind == "storage_wait":
+            self.storage_wait = fields.get("reason")
         elif kind == "attempt":
             self.ledger.attempt(launch.end, self.step, first=not launch.attempts)
             launch.attempts += 1
@@ -128,7 +132,8 @@ class Summary(BaseModel):
             self._restored(fields["step"])
         elif kind == "end":
             self.settle()
-            launch.state, self.error, self.waiting = fields["state"], fields.get("error"), None
+            launch.state, self.error = fields["state"], fields.get("error")
+            self.waiting = self.storage_wait = None
 
     def _restored(self, step: int) -> None:
         launch, redone = self.launches[-1], self.ledger.rewind(step)

@@ -2,13 +2,15 @@
 
 import json
 import os
+import time
+from types import SimpleNamespace
 
 import pytest
 
 import raytrain as rt
 from raytrain.checkpoint.listing import list_checkpoints
 from raytrain.errors import StorageError
-from raytrain.run import checkpoints, kvstore, probe
+from raytrain.run import checkpoints, kvstore, outages, probe
 from raytrain.run.checkpoints import committed_steps
 from raytrain.run.resume import check_launch
 from raytrain.run.storage import Location
@@ -58,9 +60,12 @@ def test_a_server_that_refuses_conditional_lookups_of_missing_files(proxy, bucke
 def test_a_write_that_never_answers_misses_its_deadline(proxy, bucket, monkeypatch):
     saver = save(Recording(make_config(bucket, keep_last=1)), 1)
     stall = proxy.inject("stall", "PUT", "/2/model/ocdbt_data", times=1)
+    skipped = []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped), sleep=time.sleep)
+    monkeypatch.setattr(outages, "time", clock)
     # The deadline is brought forward once the write hangs, however slow this machine is.
     monkeypatch.setattr(
-        "raytrain.checkpoint.deadline.wait", lambda futures, _: expire(futures, stall)
+        "raytrain.checkpoint.deadline.wait", lambda futures, _: expire(futures, stall, skipped)
     )
     with pytest.raises(StorageError, match=r"step 2 failed.*/2 did not finish within 600 s"):
         save(saver, 2)
@@ -70,12 +75,12 @@ def test_a_write_that_never_answers_misses_its_deadline(proxy, bucket, monkeypat
     assert committed_steps(save(saver, 3).location) == [3]
 
 
-def expire(futures, stall):
+def expire(futures, stall, skipped):
     from concurrent.futures import wait
 
     while not (outcome := wait(futures, 0.02)).done:
-        if stall.hit.is_set() and not hasattr(stall, "expired"):
-            stall.expired = True
+        if stall.hit.is_set() and not skipped:
+            skipped.append(600)
             break
     return outcome
 
