@@ -15,6 +15,7 @@ import jax
 from raytrain.checkpoint.deadline import Deadline
 from raytrain.errors import ConfigError, StorageError
 from raytrain.jax_internals import coordination_client
+from raytrain.run import outages
 from raytrain.run.checkpoints import Damaged
 
 GRACE_SECONDS = 15.0
@@ -70,7 +71,7 @@ class Peers:
 
     def _outcome(self, work: Callable[[], Any], deadline: Deadline) -> str:
         try:
-            return json.dumps({"value": deadline.run(work)})
+            return json.dumps({"value": deadline.run(work), "left": deadline.left})
         except Exception as error:
             return _failure(error, f"Rank {self.rank}: ")
 
@@ -79,7 +80,7 @@ class Peers:
             return _unwrap([self._hear(f"{key}/result", 0, deadline)])[0]
         try:
             value = work()
-            outcome = json.dumps({"value": value})
+            outcome = json.dumps({"value": value, "left": deadline.left})
         except Exception as error:
             coordination_client().key_value_set(f"{key}/result", _failure(error, ""))
             raise
@@ -87,11 +88,15 @@ class Peers:
         return value
 
     def _hear(self, key: str, rank: int, deadline: Deadline) -> dict[str, Any]:
-        seconds = min(deadline.left, 1e6) + GRACE_SECONDS * (2 if self.rank else 1)
+        # The other rank's deadline stands still while it waits for storage.
+        allowed = deadline.left + outages.timeout()
+        seconds = min(allowed, 1e6) + GRACE_SECONDS * (2 if self.rank else 1)
         try:
             with while_waiting.get()():
                 text = coordination_client().blocking_key_value_get(key, int(seconds * 1e3))
-            return json.loads(text)
+            outcome = json.loads(text)
+            deadline.extend_to(outcome.get("left", 0))
+            return outcome
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise

@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -10,12 +11,14 @@ import jax
 import pytest
 
 import raytrain as rt
-from raytrain.checkpoint import arrays
+from raytrain.checkpoint import arrays, peers
+from raytrain.checkpoint.deadline import Deadline
 from raytrain.checkpoint.load import verify
 from raytrain.errors import StorageError
 from raytrain.run.checkpoints import committed_steps
 from raytrain.run.storage import Location
 from tests.checkpoint.helpers import Recording, assert_same, flip_bit, host_state, make_config
+from tests.outages import Launch
 
 pytestmark = pytest.mark.slow
 
@@ -95,4 +98,10 @@ def host(address, process, root):
         saver.commit(3)
     assert saver.commit(4).poll() == [4]
     saver.close()
+
+    # Only rank 0 waited for storage. Its deadline stood still meanwhile, and rank 1's ran out.
+    with Launch(), mock.patch.object(peers, "GRACE_SECONDS", 0.001):
+        deadline = Deadline(0 if rank else 600, "Saving")
+        peers.Peers(rank).ask_leader(lambda: time.sleep(0.3), deadline)
+        deadline.check()
     jax.distributed.shutdown()
