@@ -42,10 +42,14 @@ class Retention:
         self._is_ours: dict[str, bool] = {}
         """For each committed step."""
         self._scores: dict[int, float] = {}
+        self._cleared: set[str] = set()
+        """Earlier steps that are deleted, though their folders may still be listed."""
 
     def tidy(self, newest: int) -> None:
         """Does nothing unless `newest` is committed, so the last good step is never deleted."""
-        names = self._folder.list()
+        listed = self._folder.list()
+        self._cleared.intersection_update(listed)
+        names = [name for name in listed if name not in self._cleared]
         for name in names:
             step = self._folder / name
             if name not in self._is_ours and name.isdecimal() and checkpoints.is_committed(step):
@@ -71,3 +75,5 @@ class Retention:
                 logger.info(f"Deleted the checkpoint of step {number}")
         for step in leftovers:
             checkpoints.remove_step(step, self._run)
+            if step.name.isdecimal() and int(step.name) < newest:  # It will not be saved again.
+                self._cleared.add(step.name)

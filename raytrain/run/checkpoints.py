@@ -221,7 +221,7 @@ def remove_step(step: Location, run: str) -> bool:
         return False
     for name in (COMMIT, MANIFEST, METRICS, *items, HEADER):
         (step / name).delete()
-    if step.is_local and not step.list():
+    if not (step.list() if step.is_local else step.files()):  # Some buckets keep empty folders.
         step.delete()
     return True
 
