@@ -1,5 +1,6 @@
 """Restores a rank's state, and keeps it: in snapshots for speed, in checkpoints for good."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -11,6 +12,7 @@ from raytrain.checkpoint.manager import Checkpointer
 from raytrain.checkpoint.peers import while_waiting
 from raytrain.checkpoint.snapshot import Snapshotter, plan_layout, restore_snapshot
 from raytrain.checkpoint.snapshot_memory import held_shares
+from raytrain.errors import StorageError
 from raytrain.models.registry import pretrained_weights
 from raytrain.train.context import HookContext
 from raytrain.train.link import Link
@@ -130,12 +132,16 @@ class Keeping:
             self._ctx.checkpoint_step = step
             self._ctx.call("on_save_checkpoint_success")
 
-    def wait(self) -> None:
-        """Wait until the last snapshot and the last checkpoint are stored."""
+    def wait(self, *, pausing: bool = False) -> None:
+        """Wait until the last snapshot and the last checkpoint are stored.
+
+        Training goes on after a pause, so there a failed save counts only as it would at any step.
+        """
         with self._phases.during("save"):
             if self._snapshots:
                 self._snapshots.wait()
-            self.checkpoints.wait()
+            with contextlib.suppress(StorageError) if pausing else contextlib.nullcontext():
+                self.checkpoints.wait()
         self.poll()
 
     @functools.cached_property

@@ -202,7 +202,7 @@ class _Loop:
         if reason != "pause":
             ctx.call("on_train_end")
             ctx.publish()
-        self.keeping.wait()
+        self.keeping.wait(pausing=reason == "pause")
         if reason != "pause":
             ctx.call("on_app_end")
         self.keeping.checkpoints.close()
