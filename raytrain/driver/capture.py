@@ -12,7 +12,10 @@ from typing import Any
 
 from loguru import logger
 
-_LIBRARIES = ("absl", "jax", "orbax", "ray", "grain", "asyncio", "botocore", "aiobotocore", "s3fs")
+_LIBRARIES = (
+    *("absl", "jax", "orbax", "ray", "grain", "asyncio"),
+    *("botocore", "aiobotocore", "s3fs", "gcsfs"),
+)
 
 
 def divert_output(file: Path) -> None:
