@@ -1,41 +1,19 @@
 """Speed and memory, logged under `perf/`."""
 
 import math
-import re
 import time
 from collections.abc import Mapping
 
 import psutil
 
 from raytrain.callbacks.base import Callback, Context
-
-# Dense 16-bit teraflops of one JAX device, by a pattern for its kind. The first match wins.
-_PEAK_TERAFLOPS = {
-    r"GB200": 2500,
-    r"B200": 2250,
-    r"H[12]00 NVL": 835,
-    r"H[18]00 PCIe": 756,
-    r"H[128]00": 989,
-    r"A[18]00\b": 312,
-    r"L40S": 362,
-    r"L40\b": 181,
-    r"L4\b": 121,
-    r"A10\b": 125,
-    r"V100": 125,
-    r"T4\b": 65,
-    r"TPU v4$": 275,
-    r"TPU v5 ?(lite|e)": 197,
-    r"TPU v5p?$": 459,
-    r"TPU v6 ?(lite|e)": 918,
-}
+from raytrain.config.accelerators import device_specs
 
 
 def peak_flops(device_kind: str) -> float | None:
     """A device's peak operations a second, if it is known. That of a MIG slice is not."""
-    if "MIG" in device_kind:
-        return None
-    found = (peak for kind, peak in _PEAK_TERAFLOPS.items() if re.search(kind, device_kind))
-    return next((peak * 1e12 for peak in found), None)
+    specs = device_specs(device_kind)
+    return specs.peak_flops if specs else None
 
 
 class Throughput(Callback):

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from raytrain.errors import ConfigError, did_you_mean
 
@@ -19,6 +20,8 @@ class DeviceSpecs:
     memory_bytes: int
     peak_flops: float
     """Dense bfloat16 operations a second; float16 on GPUs that have no bfloat16."""
+    compute_capability: tuple[int, int] | None = None
+    """The generation of an NVIDIA GPU, as CUDA numbers it."""
 
 
 @dataclass(frozen=True)
@@ -83,24 +86,30 @@ _TPU_SPECS = {
     "v6e": (32, 918),
     "v7x": (96, 1153.5),
 }
-_GPU_SPECS = {
-    "P100": (16, 21.2),
-    "V100": (16, 125),
-    "T4": (16, 65),
-    "A10G": (24, 70),
-    "L4": (24, 121),
-    "L40S": (48, 362),
-    "A100": (40, 312),
-    "A100-40G": (40, 312),
-    "A100-80G": (80, 312),
-    "H20": (96, 148),
-    "H100": (80, 989),
-    "H200": (141, 989),
-    "B200": (180, 2250),
-    "B300": (270, 2250),
-    "GB200": (186, 2500),
-    "GB300": (279, 2500),
-    "RTX-PRO-6000": (96, 500),
+# NVIDIA's also have their compute capability.
+_GPU_SPECS: dict[str, tuple[Any, ...]] = {
+    "P100": (16, 21.2, (6, 0)),
+    "V100": (16, 125, (7, 0)),
+    "T4": (16, 65, (7, 5)),
+    "A10": (24, 125, (8, 6)),
+    "A10G": (24, 70, (8, 6)),
+    "L4": (24, 121, (8, 9)),
+    "L40": (48, 181, (8, 9)),
+    "L40S": (48, 362, (8, 9)),
+    "A100": (40, 312, (8, 0)),
+    "A100-40G": (40, 312, (8, 0)),
+    "A100-80G": (80, 312, (8, 0)),
+    "A800": (40, 312, (8, 0)),
+    "H20": (96, 148, (9, 0)),
+    "H100": (80, 989, (9, 0)),
+    "H200": (141, 989, (9, 0)),
+    "H800": (80, 989, (9, 0)),
+    "GH200": (96, 989, (9, 0)),
+    "B200": (180, 2250, (10, 0)),
+    "B300": (270, 2250, (10, 3)),
+    "GB200": (186, 2500, (10, 0)),
+    "GB300": (279, 2500, (10, 3)),
+    "RTX-PRO-6000": (96, 500, (12, 0)),
     "AMD-Instinct-MI100": (32, 92.3),
     "AMD-Instinct-MI210": (64, 181),
     "AMD-Instinct-MI250X": (64, 191.5),
@@ -113,10 +122,15 @@ _GPU_SPECS = {
     "AMD-Instinct-MI355X-OAM": (288, 2517),
 }
 GPU_TYPES = tuple(_GPU_SPECS)
+# Ray reports both sizes of A100 as "A100". The size only tells `raytrain plan` the memory.
+_DETECTED_AS = {"A100-40G": "A100", "A100-80G": "A100"}
+# Cards that differ from their type's figures, by the words of their device kind.
 _OTHER_CARDS = {
     ("A100", "80GB"): (80, 312),
+    ("A800", "80GB"): (80, 312),
     ("V100", "32GB"): (32, 125),
     ("H100", "PCIE"): (80, 756),
+    ("H800", "PCIE"): (80, 756),
     ("H100", "NVL"): (94, 835),
     ("H200", "NVL"): (141, 835),
 }
@@ -181,7 +195,7 @@ def tpu_slice(accelerator_type: str, topology: str) -> TpuSlice:
 
 
 def check_gpu_type(name: str) -> str:
-    """The GPU type as Ray spells it."""
+    """The GPU type as `GPU_TYPES` spells it."""
     for known in GPU_TYPES:
         if known.lower() == name.strip().lower():
             return known
@@ -196,7 +210,10 @@ def check_gpu_type(name: str) -> str:
 
 def ray_accelerator_type(name: str) -> str:
     """What follows `accelerator_type:` in the resources of a node with such a GPU or TPU."""
-    return f"TPU-{tpu_version(name).upper()}" if is_tpu_type(name) else check_gpu_type(name)
+    if is_tpu_type(name):
+        return f"TPU-{tpu_version(name).upper()}"
+    gpu = check_gpu_type(name)
+    return _DETECTED_AS.get(gpu, gpu)
 
 
 def device_specs(name_or_device_kind: str) -> DeviceSpecs | None:
@@ -207,16 +224,19 @@ def device_specs(name_or_device_kind: str) -> DeviceSpecs | None:
         return _specs(version, *_TPU_SPECS[version])
     words = _words(name_or_device_kind)
     matches = [name for name in GPU_TYPES if _words(name) - {"OAM"} <= words]
-    if not matches:
+    if not matches or "MIG" in words:  # A MIG device is only a part of its card.
         return None
     name = max(matches, key=lambda name: (name.upper() == name_or_device_kind.upper(), len(name)))
     cards = (figures for marks, figures in _OTHER_CARDS.items() if set(marks) <= words)
-    return _specs(name, *next(cards, _GPU_SPECS[name]))
+    gibibytes, teraflops = next(cards, _GPU_SPECS[name][:2])
+    return _specs(name, gibibytes, teraflops, *_GPU_SPECS[name][2:])
 
 
 def _words(name: str) -> set[str]:
-    return set(re.split(r"[\s/_-]+", name.upper()))
+    return set(re.split(r"[\s/_-]+", name.upper().replace("V100S", "V100")))
 
 
-def _specs(name: str, gibibytes: int, teraflops: float) -> DeviceSpecs:
-    return DeviceSpecs(name, gibibytes * GIB, teraflops * 1e12)
+def _specs(
+    name: str, gibibytes: int, teraflops: float, capability: tuple[int, int] | None = None
+) -> DeviceSpecs:
+    return DeviceSpecs(name, gibibytes * GIB, teraflops * 1e12, capability)
