@@ -14,8 +14,10 @@ from jax.custom_batching import sequential_vmap
 
 def _one_by_one_on_cpus(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*matrices: jax.Array) -> Any:
-        on_cpu = jax.default_backend() == "cpu"
-        return (sequential_vmap(function) if on_cpu else function)(*matrices)
+        # The choice is made when the program is lowered, for the devices that will run it.
+        return jax.lax.platform_dependent(
+            *matrices, cpu=sequential_vmap(function), default=function
+        )
 
     return call
 

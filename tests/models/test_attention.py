@@ -10,7 +10,7 @@ import portpicker
 import pytest
 
 from raytrain.errors import ConfigError
-from raytrain.models.attention import attention, choose, kernels
+from raytrain.models.attention import attention, choose, kernels, without_cudnn
 from tests.models.helpers import assert_close, mesh_of
 
 HAS_TRITON = importlib.util.find_spec(kernels.TRITON_MODULE) is not None
@@ -49,6 +49,15 @@ def check(length, causal, segmented, mesh=None, **options):
     assert_close(actual, reference)
 
 
+def tracing_for(kind, platform):
+    """A mesh of one device that this machine does not have."""
+    device = jax.sharding.AbstractDevice(kind, 1, platform)
+    mesh = jax.sharding.AbstractMesh(
+        (1,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=device
+    )
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
 def test_vanilla_is_the_definition():
     q, k, v, segments = inputs(22)
     out = expected(22, True, True)[0]
@@ -78,8 +87,7 @@ def test_interpreted_kernels_match_vanilla(mechanism, platform, masked):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mechanism", ["splash", "flash_attn2"])
-def test_tpu_kernels_lower_for_a_tpu(mechanism, monkeypatch):
-    monkeypatch.setattr(kernels, "_interpreting", lambda: False)
+def test_tpu_kernels_lower_for_a_tpu(mechanism):
     *qkv, segments = inputs(512, dim=64)
 
     def total(*qkv):
@@ -87,7 +95,8 @@ def test_tpu_kernels_lower_for_a_tpu(mechanism, monkeypatch):
         out = attention(*halves, causal=True, segment_ids=segments, mechanism=mechanism)
         return out.astype(jnp.float32).sum()
 
-    exported = jax.export.export(jax.jit(jax.grad(total, (0, 1, 2))), platforms=["tpu"])(*qkv)
+    with tracing_for("TPU v5 lite", "tpu"):
+        exported = jax.export.export(jax.jit(jax.grad(total, (0, 1, 2))), platforms=["tpu"])(*qkv)
     assert "tpu_custom_call" in exported.mlir_module()
 
 
@@ -163,6 +172,23 @@ def test_auto_picks_by_backend_and_mesh():
     assert choose.pick("cpu", (2, 8192, 4, 64), jnp.float32, None) == "blockwise"
     with jax.set_mesh(mesh_of(context=2)):
         assert choose.pick("tpu", shape, jnp.bfloat16, None) == "ring"
+
+
+@pytest.mark.parametrize(
+    ("kind", "platform", "kernel"),
+    [
+        ("TPU v5 lite", "tpu", "splash"),
+        ("NVIDIA H100 80GB HBM3", "gpu", "cudnn"),
+        ("Tesla T4", "gpu", None),
+        ("AMD Instinct MI300X", "gpu", None),
+        ("cpu", "cpu", None),
+    ],
+)
+def test_auto_follows_the_meshs_devices_and_not_the_process(kind, platform, kernel):
+    x = jax.ShapeDtypeStruct((1, 512, 1, 128), jnp.bfloat16)
+    with tracing_for(kind, platform), without_cudnn() as replaced:
+        trace = str(jax.make_jaxpr(lambda x: attention(x, x, x))(x))
+    assert ("pallas_call" in trace, bool(replaced)) == (kernel == "splash", kernel == "cudnn")
 
 
 @pytest.mark.parametrize(

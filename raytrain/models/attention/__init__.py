@@ -1,5 +1,5 @@
 """Attention: one function, several mechanisms."""
 
-from raytrain.models.attention.choose import attention, without_kernels
+from raytrain.models.attention.choose import attention, without_cudnn, without_kernels
 
-__all__ = ["attention", "without_kernels"]
+__all__ = ["attention", "without_cudnn", "without_kernels"]

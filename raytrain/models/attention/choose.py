@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from raytrain.errors import ConfigError, did_you_mean
-from raytrain.models.attention import blockwise, dense, kernels
+from raytrain.models.attention import blockwise, dense, hardware, kernels
 from raytrain.models.layers import axis_size
 
 # The first platform of each mechanism is its default.
@@ -27,6 +27,7 @@ IMPLEMENTATIONS: dict[str, dict[str, Callable[..., jax.Array]]] = {
     "ring": {"jax": blockwise.ring},
 }
 _stand_in: ContextVar[str | None] = ContextVar("stand_in", default=None)
+_replaced_cudnn: ContextVar[list[bool] | None] = ContextVar("replaced_cudnn", default=None)
 
 
 def attention(
@@ -48,10 +49,14 @@ def attention(
     _check_shapes(query, key, value, segment_ids)
     if (stand_in := _stand_in.get()) and mechanism not in ("vanilla", "sdpa", "blockwise"):
         mechanism, platform = stand_in, None
-    backend = jax.default_backend()
+    backend = hardware.backend()
     if mechanism == "auto":
         mechanism = pick(backend, query.shape, query.dtype, platform)
     run = implementation(mechanism, platform, backend)
+    if run is dense.cudnn and (replaced := _replaced_cudnn.get()) is not None:
+        dense.check_cudnn_dtype(query)
+        replaced.append(segment_ids is not None)
+        run = blockwise.blockwise
     return run(query, key, value, segment_ids, causal=causal, block_size=block_size)
 
 
@@ -65,6 +70,20 @@ def without_kernels(stand_in: str) -> Iterator[None]:
         _stand_in.reset(token)
 
 
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[list[bool]]:
+    """Trace `blockwise` in place of `cudnn`, which compiles only where NVIDIA's driver is.
+
+    Yields a list with an entry for each call that is replaced: whether it has segment ids.
+    """
+    replaced: list[bool] = []
+    token = _replaced_cudnn.set(replaced)
+    try:
+        yield replaced
+    finally:
+        _replaced_cudnn.reset(token)
+
+
 def pick(backend: str, shape: tuple[int, ...], dtype: jnp.dtype, platform: str | None) -> str:
     """The mechanism that `auto` stands for."""
     _, length, _, dim = shape
@@ -75,10 +94,9 @@ def pick(backend: str, shape: tuple[int, ...], dtype: jnp.dtype, platform: str |
     if backend == "tpu" and platform is None and length >= 512:
         return "splash"
     half = dtype in (jnp.bfloat16, jnp.float16)
-    if backend == "gpu" and half and dim % 8 == 0 and dim <= 128 and length % 2 == 0:
-        capability = getattr(jax.local_devices()[0], "compute_capability", "0")
-        if str(capability).replace(".", "").isdigit() and float(capability) >= 8:
-            return "cudnn"
+    suits_cudnn = half and dim % 8 == 0 and dim <= 128 and length % 2 == 0
+    if backend == "gpu" and suits_cudnn and (hardware.compute_capability() or (0, 0)) >= (8, 0):
+        return "cudnn"
     return "sdpa" if length <= 2048 else "blockwise"
 
 

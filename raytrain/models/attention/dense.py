@@ -34,15 +34,20 @@ def cudnn(
     q: Array, k: Array, v: Array, segments: Array | None, *, causal: bool, block_size: int
 ) -> Array:
     """cuDNN's fused attention."""
+    check_cudnn_dtype(q)
+    mask = None if segments is None else _same_segment(segments)
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=mask, is_causal=causal, implementation="cudnn"
+    )
+
+
+def check_cudnn_dtype(q: Array) -> None:
+    """Refuse a type that cuDNN has no attention for."""
     if q.dtype not in (jnp.bfloat16, jnp.float16):
         raise ConfigError(
             f"attention: 'cudnn' cannot compute in {q.dtype}. "
             "Set trainer.compute_dtype=bfloat16, or use 'sdpa' or 'blockwise'."
         )
-    mask = None if segments is None else _same_segment(segments)
-    return jax.nn.dot_product_attention(
-        q, k, v, mask=mask, is_causal=causal, implementation="cudnn"
-    )
 
 
 def _same_segment(segments: Array) -> Array:

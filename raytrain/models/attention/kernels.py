@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from raytrain.models.attention import hardware
 from raytrain.models.layers import BATCH, axis_size, fit
 
 Array = jax.Array
@@ -57,7 +58,7 @@ def _whole_tiles(dim: int) -> int:
 
 
 def _interpreting() -> bool:
-    return jax.default_backend() == "cpu"
+    return hardware.backend() == "cpu"
 
 
 @_kernel(_whole_tiles)
