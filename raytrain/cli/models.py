@@ -16,17 +16,24 @@ def _leave_accelerators_alone() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
 
 
-def plan(job: Job, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def plan(
+    job: Job,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    compile: Annotated[
+        bool, typer.Option("--compile", help="Also compile the step for the job's TPUs or GPUs.")
+    ] = False,
+) -> None:
     """Show a job's shardings and its memory on each device, without the cluster."""
     _leave_accelerators_alone()
     from raytrain.config.loading import load_config
 
     config = load_config(job, overrides or ())
 
-    from raytrain.train.plan import make_plan
+    from raytrain.train.plan import make_compiled_plan, make_plan
     from raytrain.train.plan_text import describe_plan
 
-    result = make_plan(config)
+    result = make_compiled_plan(config) if compile else make_plan(config)
     print(json.dumps(result, indent=2) if as_json else describe_plan(result))
 
 

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from raytrain.errors import ConfigError, did_you_mean
 
@@ -86,8 +85,8 @@ _TPU_SPECS = {
     "v6e": (32, 918),
     "v7x": (96, 1153.5),
 }
-# NVIDIA's also have their compute capability.
-_GPU_SPECS: dict[str, tuple[Any, ...]] = {
+# The same, and NVIDIA's compute capability.
+_GPU_SPECS: dict[str, tuple[int, float, tuple[int, int] | None]] = {
     "P100": (16, 21.2, (6, 0)),
     "V100": (16, 125, (7, 0)),
     "T4": (16, 65, (7, 5)),
@@ -110,16 +109,16 @@ _GPU_SPECS: dict[str, tuple[Any, ...]] = {
     "GB200": (186, 2500, (10, 0)),
     "GB300": (279, 2500, (10, 3)),
     "RTX-PRO-6000": (96, 500, (12, 0)),
-    "AMD-Instinct-MI100": (32, 92.3),
-    "AMD-Instinct-MI210": (64, 181),
-    "AMD-Instinct-MI250X": (64, 191.5),
-    "AMD-Instinct-MI250X-MI250": (64, 181),
-    "AMD-Instinct-MI300A": (128, 981),
-    "AMD-Instinct-MI300X-OAM": (192, 1307),
-    "AMD-Instinct-MI300X-HF": (192, 1307),
-    "AMD-Instinct-MI325X-OAM": (256, 1307),
-    "AMD-Instinct-MI350X-OAM": (288, 2307),
-    "AMD-Instinct-MI355X-OAM": (288, 2517),
+    "AMD-Instinct-MI100": (32, 92.3, None),
+    "AMD-Instinct-MI210": (64, 181, None),
+    "AMD-Instinct-MI250X": (64, 191.5, None),
+    "AMD-Instinct-MI250X-MI250": (64, 181, None),
+    "AMD-Instinct-MI300A": (128, 981, None),
+    "AMD-Instinct-MI300X-OAM": (192, 1307, None),
+    "AMD-Instinct-MI300X-HF": (192, 1307, None),
+    "AMD-Instinct-MI325X-OAM": (256, 1307, None),
+    "AMD-Instinct-MI350X-OAM": (288, 2307, None),
+    "AMD-Instinct-MI355X-OAM": (288, 2517, None),
 }
 GPU_TYPES = tuple(_GPU_SPECS)
 # Ray reports both sizes of A100 as "A100". The size only tells `raytrain plan` the memory.
@@ -229,7 +228,7 @@ def device_specs(name_or_device_kind: str) -> DeviceSpecs | None:
     name = max(matches, key=lambda name: (name.upper() == name_or_device_kind.upper(), len(name)))
     cards = (figures for marks, figures in _OTHER_CARDS.items() if set(marks) <= words)
     gibibytes, teraflops = next(cards, _GPU_SPECS[name][:2])
-    return _specs(name, gibibytes, teraflops, *_GPU_SPECS[name][2:])
+    return _specs(name, gibibytes, teraflops, _GPU_SPECS[name][2])
 
 
 def _words(name: str) -> set[str]:

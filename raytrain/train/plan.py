@@ -18,11 +18,15 @@ from raytrain.config.root import Config
 from raytrain.data.loader import open_source
 from raytrain.data.shards import TokenSource
 from raytrain.data.text import TextSource
-from raytrain.errors import RaytrainError
+from raytrain.errors import ConfigError, RaytrainError
 from raytrain.models.lora import FrozenLinear
 from raytrain.train.activations import activation_bytes
+from raytrain.train.compiler_report import compile_step
+from raytrain.train.mesh import make_mesh
 from raytrain.train.program import Program
+from raytrain.train.sharding import shard_bytes
 from raytrain.train.state import PyTree
+from raytrain.train.topology import describe_devices, set_compiler_environment
 
 LARGE_BYTES = 16 * 2**20
 ESTIMATES = ("gradients", "working_copies", "activations", "total")
@@ -83,12 +87,26 @@ def make_plan(config: Config) -> dict[str, Any]:
     }
 
 
-def shard_bytes(tree: PyTree) -> int:
-    """The bytes that one device holds of a tree of sharded arrays, real or abstract."""
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(tree)
-    )
+def make_compiled_plan(config: Config) -> dict[str, Any]:
+    """The plan with `compiled`: what XLA makes of the step for the job's devices.
+
+    `fits` then follows the compiler. This sets the compiler's environment variables, so call it
+    before JAX has started a backend.
+    """
+    set_compiler_environment(config)
+    jax.config.update("jax_enable_compilation_cache", False)  # A cached program warns of nothing.
+    devices = describe_devices(config.cluster, _devices_per_host(config, []))
+    try:
+        batch = _batch(config)
+    except (RaytrainError, OSError) as error:
+        raise ConfigError(f"--compile needs the shapes of one example: {error}") from error
+    plan = make_plan(config)
+    program = Program(config, make_mesh(plan["mesh"], devices))
+    compiled = compile_step(program, batch, plan["notes"])
+    # A GPU allocates all temporaries as one block, gaps included.
+    needed = compiled["peak_bytes" if _is_tpu(config) else "allocated_bytes"]
+    fits = not compiled["out_of_memory"] and needed <= plan["usable_bytes_per_device"]
+    return {**plan, "fits": fits, "compiled": compiled}
 
 
 def _whole_bytes(leaf: Any) -> int:
@@ -183,6 +201,12 @@ def _activations(program: Program, notes: list[str]) -> int | None:
         reason = str(error).partition("\n")[0]
         notes.append(f"Activations are left out: the step could not be traced: {reason}")
         return None
+
+
+def _batch(config: Config) -> PyTree:
+    """The shapes of a global batch."""
+    rows = config.dataloader_train.batch_size
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), _example(config))
 
 
 def _example(config: Config) -> PyTree:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_COLLECTIVES_SHOWN = 8
 _ADVICE = (
     "Try more devices on the fsdp axis, trainer.grad_accum_iter, rematerialisation or "
     "trainer.compute_dtype=bfloat16."
@@ -31,10 +32,12 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         f"and need {_size(plan['free_bytes_needed_per_host'])} to be free. "
         f"A checkpoint is {_size(plan['checkpoint_bytes'])}.",
     ]
+    if "compiled" in plan:
+        lines += ["", *_compiled_lines(plan["compiled"]), ""]
     if plan["fits"] is not None:
         room = f"the {_size(plan['usable_bytes_per_device'])} that JAX has on {plan['accelerator']}"
         verdict = f"it fits in {room}." if plan["fits"] else f"it does not fit in {room}. {_ADVICE}"
-        lines.append(f"By this estimate, {verdict}")
+        lines.append(f"By {'the compiler' if 'compiled' in plan else 'this estimate'}, {verdict}")
     return "\n".join([*lines, *plan["notes"]])
 
 
@@ -42,6 +45,37 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     """Rows of cells, in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _compiled_lines(compiled: Mapping[str, Any]) -> list[str]:
+    if compiled["out_of_memory"]:
+        return [
+            f"XLA refused the step, which needs {_size(compiled['peak_bytes'])} or more on a device:",
+            compiled["out_of_memory"],
+        ]
+    lines = [
+        f"XLA compiled the step in {compiled['seconds']:.0f} s. A device's memory peaks at "
+        f"{_size(compiled['peak_bytes'])}, of {_size(compiled['allocated_bytes'])} allocated.",
+        f"Collectives leave {_size(compiled['collective_bytes'])} on a device in a step. "
+        f"The largest result is {_size(compiled['largest_collective_bytes'])}.",
+    ]
+    rows = [
+        [c["kind"], c["shape"], _size(c["bytes"]), str(c["count"]), _size(c["bytes"] * c["count"])]
+        for c in compiled["collectives"][:_COLLECTIVES_SHOWN]
+    ]
+    if rows:
+        lines += ["", table([["costliest", "result", "size", "times", "in a step"], *rows]), ""]
+    warnings = compiled["rematerializations"]
+    lines.append(f"Involuntary rematerialisations: {len(warnings) or 'none'}")
+    if warnings:
+        lines[-1] += ". Each gathers a whole array on every device, only to split it another way."
+    return [*lines, *(f"  {_array_in(warning)}" for warning in warnings)]
+
+
+def _array_in(warning: str) -> str:
+    """The shape and the origin of the array that a warning is about."""
+    shape, origin = re.search(r"= (\w+\[[\d,]*\])", warning), re.search(r'op_name="(.*?)"', warning)
+    return " from ".join(found[1] for found in (shape, origin) if found) or warning
 
 
 def _without_numbers(path: str) -> str:

@@ -138,6 +138,14 @@ def shardings_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
+def shard_bytes(tree: PyTree) -> int:
+    """The bytes that one device holds of a tree of sharded arrays, real or abstract."""
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
+    )
+
+
 def global_norm(tree: PyTree, shardings: PyTree) -> jax.Array:
     """The L2 norm of a sharded tree, in one collective.
 
