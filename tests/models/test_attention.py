@@ -214,3 +214,16 @@ def test_bad_shapes_are_refused():
         attention(q, k, v, segment_ids=segments[0])
     with jax.set_mesh(mesh_of(context=4)), pytest.raises(ConfigError, match="context=4"):
         attention(q, k, v, mechanism="ring")
+
+
+def test_blockwise_stores_no_whole_mask_for_a_scan_over_layers():
+    length = 1024
+
+    def total(x):
+        def layer(x, _):
+            return attention(x, x, x, causal=True, mechanism="blockwise", block_size=32), None
+
+        return jax.lax.scan(layer, x, length=2)[0].sum()
+
+    trace = jax.make_jaxpr(jax.grad(total))(jax.ShapeDtypeStruct((1, length, 1, 8), jnp.float32))
+    assert max(v.aval.size for equation in trace.eqns for v in equation.outvars) < length**2

@@ -80,6 +80,9 @@ def _attend(plan: _Plan, q: Array, k: Array, v: Array, place: _Place) -> Array:
 
 
 def _forward(plan: _Plan, q: Array, k: Array, v: Array, place: _Place) -> tuple[Array, Any]:
+    # The masks are the same in every layer, so JAX would lift them out of a scan over layers and
+    # store those of all blocks: length x length for each head. This ties them to the layer.
+    q, place = jax.lax.optimization_barrier((q, place))
     queries = _by_key_head(q, k)
 
     def add_block(sums: Any, block: Any) -> tuple[Any, None]:
