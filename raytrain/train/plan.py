@@ -47,8 +47,7 @@ def make_plan(config: Config) -> dict[str, Any]:
         "optimizer": shard_bytes(items["optim"]),
         "ema": shard_bytes(items["ema"]),
         "other_state": shard_bytes([items["scheduler"], items["trainer"]]),
-        # With accumulation, the sum so far lies beside the newest.
-        "gradients": shard_bytes(state.params) * min(program.micro_batches, 2),
+        "gradients": _gradients(program),
         "working_copies": _working_copies(program, items["model"]),
         "activations": _activations(program, notes),
     }
@@ -129,7 +128,13 @@ def _virtual_mesh(shape: dict[str, int]) -> Mesh:
 
 
 def _is_tpu(config: Config) -> bool:
-    return accelerators.is_tpu_type(config.cluster.accelerator_type or "")
+    cluster = config.cluster
+    return cluster.accelerator == "tpu" or accelerators.is_tpu_type(cluster.accelerator_type or "")
+
+
+def _is_gpu(config: Config) -> bool:
+    cluster = config.cluster
+    return cluster.accelerator == "gpu" or (bool(cluster.accelerator_type) and not _is_tpu(config))
 
 
 def _usable(config: Config, specs: accelerators.DeviceSpecs) -> int:
@@ -169,32 +174,54 @@ def _count_parameters(program: Program) -> int:
     return sum(counts.values())
 
 
+def _gradients(program: Program) -> int:
+    """With accumulation, a float32 sum lies beside the newest gradients, in the compute type."""
+    params = program.abstract.params
+    if program.micro_batches == 1:
+        return shard_bytes(params)
+    count = sum(map(_shard_size, jax.tree.leaves(params)))
+    return count * (4 + jnp.dtype(program.config.trainer.compute_dtype).itemsize)
+
+
 def _working_copies(program: Program, weights: PyTree) -> int:
-    """The weights in the compute type, and the largest one gathered, with its gradient."""
+    """The weights in the compute type, and those that are whole at once, with their gradients."""
     dtype = jnp.dtype(program.config.trainer.compute_dtype)
-    cast = gathered = 0
-    for leaf in jax.tree.leaves(weights):
-        shard = leaf.sharding.shard_shape(leaf.shape)
-        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != dtype:
-            cast += math.prod(shard) * dtype.itemsize
-        if any("fsdp" in axis_names(entry) for entry in leaf.sharding.spec):
-            one_layer = shard[1:] if len(shard) == 3 else shard
-            gathered = max(gathered, math.prod(one_layer) * program.mesh.shape["fsdp"])
-    return cast + 2 * gathered * dtype.itemsize
+    cast = sum(
+        _shard_size(leaf)
+        for leaf in jax.tree.leaves(weights)
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != dtype
+    )
+    whole = 2 * max(map(_gathered_size, jax.tree.leaves(weights)))
+    if _is_gpu(program.config):
+        # XLA combines a GPU's collectives, so gradients wait whole for one another. Only the end
+        # of a loop's trip, as in a scan over layers, makes it scatter them.
+        whole = max(whole, sum(map(_gathered_size, jax.tree.leaves(program.abstract.params))))
+    return (cast + whole) * dtype.itemsize
+
+
+def _shard_size(leaf: Any) -> int:
+    return math.prod(leaf.sharding.shard_shape(leaf.shape))
+
+
+def _gathered_size(leaf: Any) -> int:
+    """The elements of a weight, or of one layer of a stack, once gathered over the fsdp axis."""
+    if not any("fsdp" in axis_names(entry) for entry in leaf.sharding.spec):
+        return 0
+    layers = leaf.shape[0] if len(leaf.shape) == 3 else 1
+    return _shard_size(leaf) * leaf.sharding.mesh.shape["fsdp"] // layers
 
 
 def _activations(program: Program, notes: list[str]) -> int | None:
     config = program.config
     try:
-        example = _example(config)
+        batch = _batch(config)
     except (RaytrainError, OSError) as error:
         notes.append(f"Activations are left out, since the data cannot be read here: {error}")
         return None
     half = config.trainer.compute_dtype != "float32"
-    on_gpu = config.cluster.accelerator == "gpu" or bool(config.cluster.accelerator_type)
-    fused = _is_tpu(config) or config.cluster.accelerator == "tpu" or (on_gpu and half)
+    fused = _is_tpu(config) or (_is_gpu(config) and half)
     try:
-        return activation_bytes(program, example, fused_attention=fused)
+        return activation_bytes(program, batch, fused_attention=fused)
     except (TypeError, ValueError) as error:
         if isinstance(error, RaytrainError):
             raise

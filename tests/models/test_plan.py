@@ -7,8 +7,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import raytrain as rt
+from benchmarks.compiled_memory import CASES
 from raytrain.checkpoint import snapshot_memory
 from raytrain.train.mesh import make_mesh
 from raytrain.train.plan import make_plan
@@ -58,6 +60,56 @@ def test_what_does_not_fit_is_said_with_the_tensors_left_replicated():
     assert plan["fits"] is False
     assert "lm_head/kernel" in plan["large_replicated"]
     assert "does not fit in the 60.00 GiB" in describe_plan(plan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "xla_gibibytes"),
+    [
+        ("v5e", 10.20),
+        ("v5e, tensor=4", 11.92),
+        ("H100, context=2, tensor=4", 16.42),
+        ("H100, unscanned, 8 layers", 8.61),
+    ],
+)
+def test_the_estimate_is_near_the_peak_that_xla_compiled(case, xla_gibibytes):
+    plan = make_plan(rt.load_config(JOBS / "llama_8b.py", CASES[case]))
+    assert plan["bytes_per_device"]["total"] / 2**30 == pytest.approx(xla_gibibytes, rel=0.3)
+    assert plan["fits"]
+
+
+class Wide(nnx.Module):
+    def __init__(self, *, rngs):
+        self.up, self.down = nnx.Linear(4, 1024, rngs=rngs), nnx.Linear(1024, 4, rngs=rngs)
+
+
+def wide_activations(between, **model_parallel):
+    """In units of the hidden layer's array, for a model that has no annotations."""
+    config = job().replace(
+        model=rt.lazy(Wide),
+        loss=lambda model, batch: model.down(between(model.up(batch["x"]))).sum(),
+        dataloader_train=rt.DataConfig(
+            source=rt.lazy(rt.ArraySource, x=np.zeros((8, 4), np.float32)), batch_size=8
+        ),
+        cluster=rt.ClusterConfig(devices_per_host=model_parallel.get("tensor", 1)),
+        model_parallel=rt.ModelParallelConfig(**model_parallel),
+    )
+    return make_plan(config)["bytes_per_device"]["activations"] / (8 * 1024 * 4)
+
+
+def test_activations_are_split_like_the_weights_that_make_them():
+    rules = {"up/kernel": (None, "tensor"), "down/kernel": ("tensor", None)}
+    split = wide_activations(jax.nn.relu, tensor=4, rules=rules)
+    assert split == pytest.approx(wide_activations(jax.nn.relu) / 4, rel=0.05)
+
+
+def test_a_chain_of_elementwise_operations_stores_nothing_between_them():
+    def chain(x):
+        for _ in range(10):
+            x = jax.numpy.sin(x)
+        return x
+
+    assert 2 <= wide_activations(chain) < 3.1
 
 
 @pytest.mark.slow
