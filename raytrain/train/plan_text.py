@@ -50,7 +50,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def _compiled_lines(compiled: Mapping[str, Any]) -> list[str]:
     if compiled["out_of_memory"]:
         return [
-            f"XLA refused the step, which needs {_size(compiled['peak_bytes'])} or more on a device:",
+            f"XLA refused the step. It needs at least {_size(compiled['peak_bytes'])} a device:",
             compiled["out_of_memory"],
         ]
     lines = [
