@@ -93,7 +93,6 @@ def make_compiled_plan(config: Config) -> dict[str, Any]:
     before JAX has started a backend.
     """
     set_compiler_environment(config)
-    jax.config.update("jax_enable_compilation_cache", False)  # A cached program warns of nothing.
     devices = describe_devices(config.cluster, _devices_per_host(config, []))
     try:
         batch = _batch(config)

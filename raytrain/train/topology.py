@@ -53,7 +53,9 @@ _GENERATIONS = {
 
 
 def set_compiler_environment(config: Config) -> None:
-    """Give this process the compiler flags of the job's workers. Call it before JAX starts."""
+    """Ready this process to compile, with the flags of the job's workers. Call it first."""
+    jax.config.update("jax_platforms", "cpu")  # Else the CUDA plugin looks for a driver.
+    jax.config.update("jax_enable_compilation_cache", False)  # A cached program warns of nothing.
     os.environ.update(_SWITCHES)
     os.environ.update({k: v for k, v in config.cluster.env.items() if k in _COMPILER_FLAGS})
     if flags := config.trainer.cudnn.xla_flags():

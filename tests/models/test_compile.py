@@ -93,14 +93,19 @@ def test_libtpu_describes_each_generation(version):
 
 
 @pytest.fixture
-def compile_for_cpus(monkeypatch):
+def own_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    cached = jax.config.jax_enable_compilation_cache
+    yield
+    jax.config.update("jax_enable_compilation_cache", cached)
+
+
+@pytest.fixture
+def compile_for_cpus(own_environment, monkeypatch):
     """Plans for four H100s, of which the test's four CPU devices take the place."""
-    monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(plan, "describe_devices", lambda *_: jax.devices())
     short = ["dataloader_train.source.length=8", *gpus("H100")]
-    cached = jax.config.jax_enable_compilation_cache
-    yield lambda *more: plan.make_compiled_plan(rt.load_config(JOB, [*SMALL, *short, *more]))
-    jax.config.update("jax_enable_compilation_cache", cached)
+    return lambda *more: plan.make_compiled_plan(rt.load_config(JOB, [*SMALL, *short, *more]))
 
 
 @pytest.mark.slow
@@ -177,8 +182,7 @@ def test_the_compilers_warnings_are_reported_and_its_other_errors_are_raised(cap
         compiler_report.compile_step(Program("INTERNAL"), {}, [])
 
 
-def test_the_compiler_gets_the_jobs_flags_and_asks_no_metadata_server(monkeypatch):
-    monkeypatch.setattr(os, "environ", {})
+def test_the_compiler_gets_the_jobs_flags_and_asks_no_metadata_server(own_environment):
     env = [
         "+cluster.env.XLA_FLAGS=--a",
         "+cluster.env.LIBTPU_INIT_ARGS=--b",
