@@ -227,3 +227,11 @@ def test_blockwise_stores_no_whole_mask_for_a_scan_over_layers():
 
     trace = jax.make_jaxpr(jax.grad(total))(jax.ShapeDtypeStruct((1, length, 1, 8), jnp.float32))
     assert max(v.aval.size for equation in trace.eqns for v in equation.outvars) < length**2
+
+
+@pytest.mark.parametrize(("kind", "has_bfloat16"), [("Tesla T4", False), ("NVIDIA L4", True)])
+def test_sdpa_asks_for_bfloat16_products_only_of_gpus_that_have_them(kind, has_bfloat16):
+    x = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
+    with tracing_for(kind, "gpu"):
+        trace = jax.make_jaxpr(lambda x: attention(x, x, x, mechanism="sdpa"))(x)
+    assert ("BF16_BF16_F32" in str(trace), trace.out_avals[0].dtype) == (has_bfloat16, x.dtype)

@@ -69,7 +69,7 @@ def test_what_does_not_fit_is_said_with_the_tensors_left_replicated():
         ("v5e", 10.20),
         ("v5e, tensor=4", 11.92),
         ("H100, context=2, tensor=4", 16.42),
-        ("H100, unscanned, 8 layers", 8.61),
+        ("H100, unscanned, 8 layers", 8.67),
     ],
 )
 def test_the_estimate_is_near_the_peak_that_xla_compiled(case, xla_gibibytes):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from raytrain.errors import ConfigError
+from raytrain.models.attention import hardware
 
 Array = jax.Array
 
@@ -27,7 +28,12 @@ def sdpa(
 ) -> Array:
     """JAX's own attention, compiled by XLA."""
     mask = None if segments is None else _same_segment(segments)
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, implementation="xla")
+    dtype = q.dtype
+    if dtype == jnp.bfloat16 and (hardware.compute_capability() or (8, 0)) < (8, 0):
+        # JAX demands bfloat16 products, which XLA refuses on GPUs before the A100.
+        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, implementation="xla")
+    return out.astype(dtype)
 
 
 def cudnn(
