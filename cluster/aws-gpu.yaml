@@ -20,6 +20,12 @@ docker:
   run_options: [--ulimit nofile=65536:65536]
   worker_run_options: [--gpus all, --ulimit memlock=-1]
 
+initialization_commands:
+  # For an image in ECR. Both instance profiles must be able to read it.
+  - >-
+    aws ecr get-login-password --region us-east-2
+    | docker login --username AWS --password-stdin YOUR_REGISTRY
+
 head_node_type: head
 available_node_types:
   head:
@@ -28,6 +34,9 @@ available_node_types:
     node_config:
       InstanceType: m6i.2xlarge
       ImageId: YOUR_AMI  # With Docker, such as the Deep Learning Base AMI for Ubuntu.
+      # May start and end instances, pass the workers' role (iam:PassRole), and use the bucket.
+      # Ray's default profile cannot pass a role, so no worker would start.
+      IamInstanceProfile: {Name: YOUR_HEAD_PROFILE}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   h100:
@@ -36,9 +45,9 @@ available_node_types:
     max_workers: 8
     node_config:
       InstanceType: p5.48xlarge
-      ImageId: YOUR_AMI  # With Docker, the NVIDIA driver and its container toolkit.
+      ImageId: YOUR_AMI  # With Docker, NVIDIA's container toolkit and driver 580 or later.
       InstanceMarketOptions: {MarketType: spot}
-      IamInstanceProfile: {Name: YOUR_INSTANCE_PROFILE}  # May read and write the bucket.
+      IamInstanceProfile: {Name: YOUR_WORKER_PROFILE}  # May read and write the bucket.
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}
 

@@ -19,7 +19,12 @@ docker:
   image: YOUR_IMAGE  # Built from cluster/Dockerfile.
   container_name: raytrain
   run_options: [--ulimit nofile=65536:65536]
-  worker_run_options: [--gpus all, --ulimit memlock=-1]
+  # --stop-timeout keeps Docker from ending Ray early in a preemption.
+  worker_run_options: [--gpus all, --ulimit memlock=-1, --stop-timeout 30]
+
+initialization_commands:
+  # For an image in Artifact Registry. The VMs' service accounts must be able to read it.
+  - gcloud auth configure-docker YOUR_REGISTRY --quiet
 
 head_node_type: head
 available_node_types:
@@ -52,7 +57,7 @@ available_node_types:
       metadata:
         items:
           - {key: install-nvidia-driver, value: "True"}
-          # The VM starts to shut down with the notice. This keeps Ray up while the run moves.
+          # The VM starts to shut down with the notice. This delays it for as long as Google allows.
           - {key: shutdown-script, value: "#!/bin/sh\nsleep 28"}
       disks:
         - boot: true
@@ -61,7 +66,7 @@ available_node_types:
           initializeParams:
             diskSizeGb: 500
             diskType: pd-ssd
-            sourceImage: YOUR_VM_IMAGE  # With Docker and NVIDIA's container toolkit.
+            sourceImage: YOUR_VM_IMAGE  # With Docker, NVIDIA's toolkit and driver 580 or later.
 
 # The image has everything. Ray's defaults would install a nightly build.
 setup_commands: []

@@ -1,9 +1,10 @@
 # Spot TPU v5e 4x8 slices on Google Cloud, from zero: ray up cluster/gcp-tpu.yaml.
-# Replace each YOUR_... first. The launcher counts a slice as one worker, and warns that it does
-# not scale slices of several hosts reliably; kuberay-tpu.yaml is the better supported way.
+# Replace each YOUR_... first. The launcher warns that it does not scale slices of several hosts
+# reliably; kuberay-tpu.yaml is the better supported way.
 cluster_name: raytrain-gcp-tpu
 auth_mode: token
-max_workers: 4
+# Both limits count hosts: this is four slices. Ray stops the hosts above a limit, even busy ones.
+max_workers: 32
 idle_timeout_minutes: 10
 upscaling_speed: 99  # Training waits for every host, so start them all at once.
 
@@ -20,10 +21,13 @@ docker:
   image: YOUR_IMAGE  # Built from cluster/Dockerfile.
   container_name: raytrain
   run_options: [--ulimit nofile=65536:65536]
-  worker_run_options: [--privileged, --ulimit memlock=-1]  # To open the chips.
+  # --privileged opens the chips. --stop-timeout keeps Docker from ending Ray early in a preemption.
+  worker_run_options: [--privileged, --ulimit memlock=-1, --stop-timeout 30]
 
 initialization_commands:
   - sudo usermod -aG docker $USER
+  # For an image in Artifact Registry. The VMs' service accounts must be able to read it.
+  - gcloud auth configure-docker YOUR_REGISTRY --quiet
 
 head_node_type: head
 available_node_types:
@@ -43,7 +47,7 @@ available_node_types:
     # Of one host. Ray gives the last to the first host only; raytrain asks for it to get a slice.
     resources: {CPU: 112, TPU: 4, TPU-v5litepod-32-head: 1}
     min_workers: 0
-    max_workers: 4
+    max_workers: 32
     node_config:
       acceleratorType: v5litepod-32
       runtimeVersion: v2-alpha-tpuv5-lite
@@ -52,7 +56,7 @@ available_node_types:
         email: YOUR_SERVICE_ACCOUNT  # May read and write the bucket.
         scope: [https://www.googleapis.com/auth/cloud-platform]
       metadata:
-        # The VM starts to shut down with the notice. This keeps Ray up while the run moves.
+        # The VM starts to shut down with the notice. This delays it for as long as Google allows.
         shutdown-script: "#!/bin/sh\nsleep 28"
 
 # The image has everything. Ray's defaults would install a nightly build.

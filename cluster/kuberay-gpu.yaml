@@ -1,5 +1,6 @@
 # jobs/llama_8b.py on spot nodes with 8 H100s, from zero: kubectl apply -f cluster/kuberay-gpu.yaml
 # Replace each YOUR_... first. Applying it again after a delete resumes the run.
+# The nodes need NVIDIA's driver 580 or later: on GKE, gpu-driver-version=latest in the node pool.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -9,7 +10,7 @@ spec:
     raytrain launch /opt/raytrain/jobs/llama_8b.py
     'dataloader_train.source.paths=gs://YOUR_BUCKET/tokens/*.npy'
     cluster.accelerator=gpu cluster.accelerator_type=H100 '~cluster.topology'
-    cluster.hosts=4 cluster.devices_per_host=8
+    cluster.hosts=4 cluster.devices_per_host=8 model_parallel.fsdp=8 trainer.grad_accum_iter=2
   runtimeEnvYAML: |
     env_vars:
       RAYTRAIN_ROOT: gs://YOUR_BUCKET/runs
@@ -50,6 +51,7 @@ spec:
             serviceAccountName: YOUR_SERVICE_ACCOUNT
             restartPolicy: Never
             # On SIGTERM Ray drains the node, and raytrain moves off it. Raise the two together.
+            # A preempted spot node gives about 15 s, whatever these say.
             terminationGracePeriodSeconds: 130
             nodeSelector:  # These are GKE's labels; other clusters have their own.
               cloud.google.com/gke-accelerator: nvidia-h100-80gb
@@ -63,5 +65,5 @@ spec:
                 env:
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "120"}
                 resources:
-                  # It must hold five shares of the state, for snapshots: see `raytrain plan`.
+                  # Snapshots need eight shares of the state to be free: see `raytrain plan`.
                   limits: {cpu: "180", memory: 1500Gi, nvidia.com/gpu: "8"}

@@ -24,6 +24,10 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 600
+      env:
+        # Ray asks for at most this many pods at once, and rounds them down to whole slices. Its
+        # default of 10 would never start a second slice of 8 hosts, or a first of 16.
+        - {name: AUTOSCALER_MAX_CONCURRENT_LAUNCHES, value: "4096"}
     headGroupSpec:
       serviceType: ClusterIP  # Reach the dashboard with kubectl port-forward.
       rayStartParams:
@@ -48,6 +52,7 @@ spec:
             serviceAccountName: YOUR_SERVICE_ACCOUNT
             restartPolicy: Never
             # On SIGTERM Ray drains the node, and raytrain moves off it. Raise the two together.
+            # A preempted spot node gives about 15 s, whatever these say.
             terminationGracePeriodSeconds: 130
             nodeSelector:
               cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
@@ -62,5 +67,5 @@ spec:
                 env:
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "120"}
                 resources:
-                  # It must hold five shares of the state, for snapshots: see `raytrain plan`.
+                  # Snapshots need eight shares of the state to be free: see `raytrain plan`.
                   limits: {cpu: "100", memory: 160Gi, google.com/tpu: "4"}

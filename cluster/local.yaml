@@ -1,6 +1,6 @@
 # Ray's real autoscaler, with processes on this machine for nodes: python cluster/local.py
 cluster_name: local
-max_workers: 6
+max_workers: 8
 idle_timeout_minutes: 0.25
 
 provider:
@@ -25,7 +25,7 @@ available_node_types:
     resources: {CPU: 1, TPU: 4, TPU-v4-16-head: 1}
     node_config: {accelerator_type: v4, topology: 2x2x2}
     min_workers: 0
-    max_workers: 2
+    max_workers: 4  # Hosts, not slices.
 
 # Nothing is installed or run over ssh, but the autoscaler wants these named.
 setup_commands: []

@@ -4,10 +4,15 @@
     raytrain launch jobs/llama_8b.py job.root=gs://BUCKET/runs \\
         'dataloader_train.source.paths=gs://BUCKET/tokens/*.npy'
 
-The data is shards of token ids below 128,256. On four hosts of eight H100s instead, add:
+The data is shards of token ids below 128,256. Sharded weights are gathered for every layer, so keep
+`fsdp` inside the fast network: one slice, or one host's GPUs. On two slices, add:
 
-    cluster.accelerator=gpu cluster.accelerator_type=H100 '~cluster.topology' \\
-        cluster.hosts=4 cluster.devices_per_host=8
+    cluster.slices=2 model_parallel.fsdp=32 trainer.grad_accum_iter=4
+
+On four hosts of eight H100s instead, add:
+
+    cluster.accelerator=gpu cluster.accelerator_type=H100 '~cluster.topology' cluster.hosts=4 \\
+        cluster.devices_per_host=8 model_parallel.fsdp=8 trainer.grad_accum_iter=2
 """
 
 import raytrain as rt
@@ -53,5 +58,8 @@ def make_config() -> rt.Config:
             validation_iter=1000,
             max_val_iter=16,
         ),
-        checkpoint=rt.CheckpointConfig(save_iter=1000, keep_last=3, keep_every=10_000),
+        # A preempted slice takes its snapshots with it, and the notice is too short for a save.
+        checkpoint=rt.CheckpointConfig(
+            save_iter=1000, save_minutes=5, keep_last=3, keep_every=10_000
+        ),
     )

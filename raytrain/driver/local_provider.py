@@ -68,7 +68,8 @@ class LocalProvider(NodeProvider):
             hosts: list[dict[str, Any]] = [{"env": {}}]
             if "topology" in node_config:
                 hosts = slice_nodes(node_config["accelerator_type"], node_config["topology"], name)
-            hosts[0]["env"] |= {"RAY_CLOUD_INSTANCE_ID": name, "RAY_NODE_TYPE_NAME": node_type}
+            for host in hosts:  # Ray's launcher too gives all hosts of a slice the one id.
+                host["env"] |= {"RAY_CLOUD_INSTANCE_ID": name, "RAY_NODE_TYPE_NAME": node_type}
             self._tags[name] = tags
             self._machines[name] = [
                 LocalNode(self._folder, self._address, **shared, **host) for host in hosts

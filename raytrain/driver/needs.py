@@ -224,16 +224,39 @@ def choose(
     return chosen
 
 
-def broken_slices(usable: Iterable[Node], unusable: Iterable[Node]) -> set[str]:
-    """Slices that lost a host which nothing has replaced. One that is still starting is not."""
+def stranded(usable: Sequence[Node], lost: Sequence[Node]) -> set[str]:
+    """Usable nodes whose slice has lost a host that nothing has replaced.
 
-    def seats(nodes: Iterable[Node]) -> set[tuple[str, str | None]]:
-        return {
-            (n.labels[SLICE_NAME], n.labels.get(WORKER_ID)) for n in nodes if SLICE_NAME in n.labels
-        }
+    KubeRay gives a new slice the name of the one it replaces. A node of the new one is told by
+    the number of nodes that have had its seat, and is not stranded while its peers start.
+    """
 
-    filled = seats(usable)
-    return {name for name, _ in seats(unusable) - filled} & {name for name, _ in filled}
+    def seat(node: Node) -> tuple[str | None, str | None]:
+        return node.labels.get(SLICE_NAME), node.labels.get(WORKER_ID)
+
+    occupants = Counter(map(seat, [*usable, *lost]))
+    generation_lost: Counter[str | None] = Counter()
+    for name, worker in set(map(seat, lost)) - set(map(seat, usable)):
+        if name:
+            generation_lost[name] = max(generation_lost[name], occupants[name, worker])
+    return {node.id for node in usable if occupants[seat(node)] <= generation_lost[seat(node)[0]]}
+
+
+def other_slices(need: Need, nodes: Iterable[Node]) -> set[str]:
+    """TPU nodes of another shape than the slice that is needed."""
+    return {node.id for node in nodes if node.tpu_slice not in (None, need.tpu_slice)}
+
+
+def partly_used(
+    need: Need, candidates: Iterable[Place], free: Mapping[str, Mapping[str, float]]
+) -> set[str]:
+    """The nodes of slices on which some hosts are free, and some are not."""
+    return {
+        node.id
+        for place in candidates
+        if len({room(free.get(each.id, {}), need.bundle) > 0 for each in place}) > 1
+        for node in place
+    }
 
 
 def describe(need: Need, nodes: Iterable[Node]) -> str:

@@ -16,7 +16,7 @@ from raytrain.driver import needs, ray_internals, reservations
 from raytrain.driver.devices import requested_accelerator
 from raytrain.driver.hosts import Host, Supply
 from raytrain.driver.local_cluster import PRIVATE_LABEL
-from raytrain.driver.needs import SLICE_NAME, Node
+from raytrain.driver.needs import SLICE_NAME, Node, Place
 from raytrain.driver.reservations import Reservation
 from raytrain.errors import ConfigError
 
@@ -169,14 +169,18 @@ class Pool:
             self._need = need
 
     def _avoids(self, usable: list[Node]) -> frozenset[str]:
-        if self._need.tpu_slice:
-            unusable = self._nodes.keys() & (self._draining.keys() | self._excluded)
-            gone = [*self._dead, *(self._nodes[node_id] for node_id in unusable)]
-            # Open demand must not take a slice's first host from under the request for all of it.
-            claimed = {r.place[0].labels.get(SLICE_NAME) for r in self._requests if r.place}
-            return frozenset(filter(None, needs.broken_slices(usable, gone) | claimed))
-        wider = needs.wider_slices(self._need, usable)
-        return frozenset(wider | (self._excluded & self._nodes.keys()))
+        """Nodes on which open demand must not rest, or the autoscaler would count on them."""
+        excluded = self._excluded & self._nodes.keys()
+        if not self._need.tpu_slice:
+            return frozenset(excluded | needs.wider_slices(self._need, usable))
+        leaving = [self._nodes[i] for i in excluded | self._draining.keys() if i in self._nodes]
+        claimed = {node.id for request in self._requests for node in request.place or ()}
+        return frozenset(
+            excluded
+            | claimed
+            | needs.stranded(usable, [*self._dead, *leaving])
+            | needs.other_slices(self._need, usable)
+        )
 
     def _settle(self) -> None:
         """Let go of what is lost or hopeless, and turn what was granted into hosts."""
@@ -199,7 +203,10 @@ class Pool:
                 self._release(request)
 
     def _is_outdated(self, request: Reservation, avoids: frozenset[str]) -> bool:
-        return self._slice_of(request) in avoids if request.node_ids else request.avoids != avoids
+        """Whether open demand rests, or could come to rest, on a node to avoid."""
+        if request.node_ids:
+            return not avoids.isdisjoint(request.node_ids)
+        return not avoids <= request.avoids
 
     def _slice_of(self, request: Reservation) -> str | None:
         return self._nodes[request.node_ids[0]].labels.get(SLICE_NAME) if request.node_ids else None
@@ -231,32 +238,56 @@ class Pool:
     def _ask(self) -> None:
         """Reserve free nodes by name, to spread over them, and leave the rest as open demand."""
         need = self._need
-        target = self._in_units(self.wanted) + self._in_units(self._spare_hosts)
-        missing = target - len(self._healthy()) - len(self._requests)
         # Open demand for a slice never becomes hosts: it gives way when a whole slice is free.
-        marks = [r for r in self._requests if need.tpu_slice and not r.place]
-        if missing + len(marks) <= 0 or time.monotonic() < self._paused_until:
+        placeholders = [r for r in self._requests if need.tpu_slice and not r.place]
+        open_units = self._unasked() + len(placeholders)
+        if open_units <= 0 or time.monotonic() < self._paused_until:
             return
-        usable = self._usable()
+        usable, free = self._usable(), self._free(placeholders)
+        places = needs.places(need, usable)
         held = Counter(node_id for unit in self._units for node_id in unit.node_ids)
         held.update(node.id for request in self._requests for node in request.place or ())
-        chosen = needs.choose(
-            need,
-            needs.places(need, usable),
-            ray_internals.free_resources(),
-            missing + len(marks),
-            held=held,
-            suspect=self._suspect,
-        )
+        chosen = needs.choose(need, places, free, open_units, held=held, suspect=self._suspect)
+        if chosen:
+            self._make_way(placeholders, chosen)
+        chosen = chosen[: max(self._unasked(), 0)]
         self._requests += [reservations.reserve(self._name(), need, place) for place in chosen]
-        missing -= len(chosen)
-        avoids = self._avoids(usable)
-        outdated = [mark for mark in marks if self._is_outdated(mark, avoids)]
-        for mark in sorted(marks, key=lambda r: (r not in outdated, bool(r.node_ids))):
-            if missing < 0 or mark in outdated:
-                self._release(mark)
-                missing += 1
-        self._requests += [reservations.demand(self._name(), need, avoids) for _ in range(missing)]
+        if (missing := self._unasked()) > 0:
+            avoids = self._avoids(usable) | needs.partly_used(need, places, free)
+            by_pod = bool(need.tpu_slice) and ray_internals.autoscaler_counts_pods()
+            self._requests += [
+                reservations.demand(self._name(), need, avoids, by_pod=by_pod)
+                for _ in range(missing)
+            ]
+
+    def _unasked(self) -> int:
+        """Units that the run lacks and has not asked for.
+
+        Withdrawn demand for a slice counts until it is gone: an autoscaler that saw it beside its
+        successor would start a slice too many.
+        """
+        target = self._in_units(self.wanted) + self._in_units(self._spare_hosts)
+        lingering = sum(not r.place for r in self._withdrawn) if self._need.tpu_slice else 0
+        return target - len(self._healthy()) - len(self._requests) - lingering
+
+    def _free(self, placeholders: list[Reservation]) -> dict[str, dict[str, float]]:
+        """What each node has free, or would have without these reservations."""
+        free = ray_internals.free_resources()
+        for placeholder in placeholders:
+            for node_id, bundle in zip(placeholder.node_ids, placeholder.bundles, strict=False):
+                amounts = free.setdefault(node_id, {})
+                for name, amount in bundle.items():
+                    amounts[name] = amounts.get(name, 0) + amount
+        return free
+
+    def _make_way(self, placeholders: list[Reservation], chosen: list[Place]) -> None:
+        """Withdraw the placeholders that rest on the chosen slices, and at least one for each."""
+        ids = {node.id for place in chosen for node in place}
+        in_the_way = [r for r in placeholders if not ids.isdisjoint(r.node_ids)]
+        others = sorted(set(placeholders) - set(in_the_way), key=lambda r: bool(r.node_ids))
+        surplus = len(chosen) - len(in_the_way) - self._unasked()
+        for placeholder in in_the_way + others[: max(surplus, 0)]:
+            self._release(placeholder)
 
     def _name(self) -> str:
         return reservations.group_name(self._run, self._in_units(self.least), next(self._serial))

@@ -13,7 +13,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from raytrain.driver.hosts import Host
-from raytrain.driver.needs import SLICE_NAME, Need, Node, Place, room
+from raytrain.driver.needs import Need, Node, Place, room
 
 _NODE_ID = "ray.io/node-id"
 _PREFIX = "raytrain"
@@ -28,8 +28,9 @@ class Reservation:
     place: Place | None
     """The nodes that it is tied to. Without them, Ray chooses."""
     avoids: frozenset[str] = frozenset()
+    """The ids of nodes that Ray must not choose."""
     node_ids: tuple[str, ...] = ()
-    """Filled when it is granted."""
+    """Each bundle's node, once it is granted."""
     hosts: tuple[Host, ...] = ()
     made: float = field(default_factory=time.monotonic)
 
@@ -42,7 +43,8 @@ class Reservation:
         if self.place:
             self.node_ids = tuple(node.id for node in self.place)
         else:
-            self.node_ids = (ray.util.placement_group_table(self.group)["bundles_to_node_id"][0],)
+            nodes = ray.util.placement_group_table(self.group)["bundles_to_node_id"]
+            self.node_ids = tuple(nodes[index] for index in range(len(self.bundles)))
 
     def try_release(self) -> bool:
         """Remove the group, unless Ray may be placing it. Returns whether that was done.
@@ -79,17 +81,20 @@ def reserve(name: str, need: Need, place: Place) -> Reservation:
     return Reservation(group, bundles, place)
 
 
-def demand(name: str, need: Need, avoids: frozenset[str]) -> Reservation:
-    """Ask for a unit anywhere but on the nodes, or slices, to avoid.
+def demand(name: str, need: Need, avoids: frozenset[str], *, by_pod: bool = False) -> Reservation:
+    """Ask for a unit on any nodes but those to avoid. An autoscaler starts them if need be.
 
-    For a slice this asks only for the resource that marks its first host. An autoscaler knows
-    that one before the slice exists, but not the labels that tell its hosts apart.
+    An autoscaler knows a slice by the resource that marks its first host. For Ray's VM launcher
+    that is enough, since one machine is a whole slice. KubeRay's autoscaler counts `by_pod` and
+    rounds down to whole slices, so it has to be asked for every host as well.
     """
-    shape = need.tpu_slice
-    bundles = [{shape.head_resource: 1.0} if shape else dict(need.bundle)]
-    selector = {SLICE_NAME if shape else _NODE_ID: f"!in({','.join(sorted(avoids))})"}
+    bundles = [dict(need.bundle)]
+    if shape := need.tpu_slice:
+        hosts = [dict(need.bundle) for _ in range(shape.hosts)] if by_pod else []
+        bundles = [{shape.head_resource: 1.0}, *hosts]
+    selectors = [{_NODE_ID: f"!in({','.join(sorted(avoids))})"} for _ in bundles]
     group = ray.util.placement_group(
-        bundles, name=name, bundle_label_selector=[selector] if avoids else None
+        bundles, name=name, bundle_label_selector=selectors if avoids else None
     )
     return Reservation(group, bundles, None, avoids)
 

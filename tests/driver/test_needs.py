@@ -81,9 +81,12 @@ def test_only_whole_slices_of_the_right_shape_count_and_hosts_are_in_worker_orde
 
 def test_a_slice_is_broken_until_its_lost_host_is_replaced():
     first, second = tpu_nodes("s")
-    assert needs.broken_slices([first], []) == set()
-    assert needs.broken_slices([first], [second]) == {"s"}
-    assert needs.broken_slices([first, second], [second]) == set()
+    assert needs.stranded([first], []) == set()
+    assert needs.stranded([first], [second]) == {first.id}
+    assert needs.stranded([first, second], [second]) == set()
+    # A new slice of the same name is only starting, until it too loses a host.
+    assert needs.stranded([first], [first, second]) == set()
+    assert needs.stranded([first], [first, second, second]) == {first.id}
 
 
 def test_hosts_spread_before_they_share_a_node():
