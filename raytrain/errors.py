@@ -14,6 +14,10 @@ class ConfigError(RaytrainError, ValueError):
     """The input is invalid. The command line exits with status 2."""
 
 
+class DevicesUnavailable(ConfigError):
+    """One node's accelerators cannot be started. The run goes on if it can do without the node."""
+
+
 class StorageError(RaytrainError):
     """Storage failed, even after retries."""
 

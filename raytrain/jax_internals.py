@@ -73,3 +73,13 @@ def without_compiler_callbacks(compiled: jax.stages.Compiled) -> jax.stages.Comp
         name = "Compiled._executable._unloaded_executable.keepalive"
         raise MissingInternal(name, "programs with custom partitioning are not stored") from None
     return bare
+
+
+def started_accelerators() -> list[str]:
+    """The platforms other than the CPU that this process holds. It starts none to find out."""
+    try:
+        started = _find("jax._src.xla_bridge:_backends", "a driver that holds devices goes unseen")
+    except MissingInternal as error:
+        logger.warning(str(error))
+        return []
+    return [platform for platform in started if platform != "cpu"]

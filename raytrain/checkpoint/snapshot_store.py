@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+BLOCK_BYTES = 64 * 2**20
+"""Freeing memory holds the GIL. Freed in one piece, a large part would pass for a frozen host."""
+
 
 class SnapshotId(NamedTuple):
     attempt: int
@@ -17,9 +20,31 @@ class Superseded(Exception):
     """The write comes from an attempt that has ended."""
 
 
+class _Buffer:
+    """Bytes in blocks, which can be freed one at a time."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        starts = range(0, size, BLOCK_BYTES)
+        self._blocks = [np.empty(min(BLOCK_BYTES, size - start), np.uint8) for start in starts]
+
+    def views(self, offset: int, size: int) -> list[np.ndarray]:
+        """The bytes from `offset` on, in a view for each block that they touch."""
+        views, end = [], min(offset + size, self.size)
+        while offset < end:
+            block, start = divmod(offset, BLOCK_BYTES)
+            views.append(self._blocks[block][start : start + end - offset])
+            offset += len(views[-1])
+        return views
+
+    def free(self) -> None:
+        while self._blocks:  # Other threads get their turn between two of these.
+            self._blocks.pop()
+
+
 @dataclass
 class _Part:
-    data: np.ndarray
+    data: _Buffer
     header: bytes
 
 
@@ -28,7 +53,7 @@ class SnapshotStore:
 
     def __init__(self) -> None:
         self._parts: dict[tuple[SnapshotId, int], _Part] = {}
-        self._unused: list[np.ndarray] = []
+        self._unused: list[_Buffer] = []
         self._attempt: int | None = None
         self._changed = threading.Condition()
 
@@ -36,8 +61,9 @@ class SnapshotStore:
         """Take writes from this attempt alone, and drop all but one snapshot."""
         with self._changed:
             self._attempt = attempt
-            self._parts = {key: part for key, part in self._parts.items() if key[0] == keep}
-            self._unused.clear()
+            dropped = [key for key in self._parts if key[0] != keep]
+            self._unused += [self._parts.pop(key).data for key in dropped]
+            self._free_unused()
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -50,6 +76,7 @@ class SnapshotStore:
         """`snapshot` is whole everywhere, so the earlier ones can go."""
         with self._changed:
             older = [key for key in self._parts if key[0] < snapshot]
+            self._free_unused()
             self._unused = [self._parts.pop(key).data for key in older]
             self._changed.notify_all()
 
@@ -74,15 +101,20 @@ class SnapshotStore:
                 raise Superseded
             if (snapshot, part) not in self._parts:
                 self._parts[snapshot, part] = _Part(self._buffer(size), header)
-            target = self._parts[snapshot, part].data
-        target[offset : offset + len(data)] = data
+            targets = self._parts[snapshot, part].data.views(offset, len(data))
+        for target in targets:
+            target[:], data = data[: len(target)], data[len(target) :]
 
-    def _buffer(self, size: int) -> np.ndarray:
+    def _buffer(self, size: int) -> _Buffer:
         for index, buffer in enumerate(self._unused):
-            if len(buffer) == size:
+            if buffer.size == size:
                 return self._unused.pop(index)
-        self._unused.clear()
-        return np.empty(size, np.uint8)
+        self._free_unused()
+        return _Buffer(size)
+
+    def _free_unused(self) -> None:
+        while self._unused:
+            self._unused.pop().free()
 
     def header(self, snapshot: SnapshotId, part: int) -> bytes:
         return self._parts[snapshot, part].header
@@ -90,10 +122,12 @@ class SnapshotStore:
     def read(self, snapshot: SnapshotId, part: int, spans: Sequence[tuple[int, int]]) -> np.ndarray:
         """The bytes at each (offset, size), joined."""
         data = self._parts[snapshot, part].data
-        return np.concatenate([data[offset : offset + size] for offset, size in spans])
+        views = [view for offset, size in spans for view in data.views(offset, size)]
+        return np.concatenate([np.empty(0, np.uint8), *views])
 
     @property
     def size(self) -> int:
         """Bytes held."""
         with self._changed:
-            return sum(len(p.data) for p in self._parts.values()) + sum(map(len, self._unused))
+            buffers = [*(part.data for part in self._parts.values()), *self._unused]
+            return sum(buffer.size for buffer in buffers)

@@ -111,6 +111,8 @@ class ClusterConfig(Section):
     """Seconds to wait for hosts before the run fails. By default there is no limit."""
     coordinator_port: int | None = Field(default=None, ge=1, le=65535)
     """The port of JAX's coordinator on rank 0, for firewalls. By default, any free one."""
+    megascale_port: int = Field(default=8081, ge=1, le=65535)
+    """The port on which every host listens for other TPU slices. The default is that of GKE."""
 
     @field_validator("env", mode="before")
     @classmethod

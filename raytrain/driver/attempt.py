@@ -19,7 +19,8 @@ class Attempt:
     hosts: list[Host]
     start: RestorePoint | None
     earlier_stalls: int = 0
-    ports: list[int] | None = None
+    port: int | None = None
+    """Where JAX's coordinator listens on rank 0."""
     unheard: set[str] = field(default_factory=set)
     """The hosts whose keepers have yet to start."""
     restored: int | None = None

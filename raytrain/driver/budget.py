@@ -30,6 +30,11 @@ class Budget:
         self._in_a_row: Counter[str] = Counter()
         self._strikes: list[tuple[str, float]] = []
 
+    @property
+    def has_started(self) -> bool:
+        """Whether any attempt of this launch got as far as training."""
+        return self._furthest is not None
+
     def reached(self, step: int) -> None:
         """Training has got as far as `step`."""
         self._furthest = max(step, self._furthest or 0)
@@ -66,6 +71,6 @@ class Budget:
         self._strikes.append((node, fault.time))
         recent = sum(struck == node for struck, _ in self._strikes)
         count = max(self._in_a_row[node], recent if can_do_without else 0)
-        return Decision(
-            exclude_node=fault.kind == "straggler" or count >= recovery.max_node_failures
-        )
+        # Busy chips may come free, so a node that the run needs gets its full number of tries.
+        at_once = fault.kind == "straggler" or (fault.kind == "device_start" and can_do_without)
+        return Decision(exclude_node=at_once or count >= recovery.max_node_failures)

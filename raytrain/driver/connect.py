@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from loguru import logger
+
 from raytrain.config.accelerators import is_tpu_type, ray_accelerator_type
 from raytrain.driver.devices import installed_platform, missing_plugin, requested_accelerator
 from raytrain.driver.local_cluster import PRIVATE_LABEL, LocalCluster, environment
@@ -21,6 +23,13 @@ from raytrain.errors import ConfigError
 
 if TYPE_CHECKING:
     from raytrain.config.root import Config
+
+_GPU_MEMORY_SETTINGS = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,27 @@ def prepare_environment(address: str | None) -> None:
         socket.create_connection((host, port), timeout=10).close()
     except OSError as error:  # Ray would keep trying for many minutes.
         raise ConfigError(f"{name} does not answer ({error}). Is Ray running there?") from None
+
+
+def check_devices_are_free(config: "Config", address: str | None) -> None:
+    """Refuse to start workers on this machine if this process has taken their accelerators."""
+    if "jax" not in sys.modules or requested_accelerator(config.cluster) == "cpu":
+        return
+    from raytrain.jax_internals import started_accelerators
+
+    if not (held := started_accelerators()):
+        return
+    message = (
+        f"This process has computed with JAX on '{held[0]}', so it holds devices that workers on "
+        "this machine need. Set JAX_PLATFORMS=cpu before JAX is imported (the workers still get "
+        "the accelerators), use `raytrain launch`, or train in this process with local=True."
+    )
+    # A TPU admits one process. On a GPU, the first takes most of the memory unless told not to.
+    shares = "tpu" not in held and any(name in os.environ for name in _GPU_MEMORY_SETTINGS)
+    if shares or _is_connected() or _target(address):
+        logger.warning(message)
+    else:
+        raise ConfigError(message)
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """Gives a worker the devices that its keeper holds. Nothing here imports JAX."""
 
+import ctypes
 import os
+import re
 from importlib import metadata, util
 from typing import TYPE_CHECKING
 
 from raytrain.config.accelerators import is_tpu_type
 from raytrain.driver.hosts import Host
-from raytrain.errors import ConfigError
+from raytrain.errors import ConfigError, DevicesUnavailable
 
 if TYPE_CHECKING:
     from raytrain.config.cluster import ClusterConfig
@@ -32,8 +34,11 @@ def installed_platform(accelerator: str) -> str | None:
     """JAX's name for the `gpu` or `tpu` platform, if its plugin is installed."""
     if accelerator == "tpu":
         return "tpu" if util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH") else None
-    plugins = " ".join(plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
-    return next((platform for platform in ("cuda", "rocm") if platform in plugins), None)
+    return next((platform for platform in ("cuda", "rocm") if platform in _plugin_names()), None)
+
+
+def _plugin_names() -> str:
+    return " ".join(plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
 
 
 def missing_plugin(accelerator: str) -> str:
@@ -63,22 +68,47 @@ def worker_environment(host: Host, cluster: "ClusterConfig") -> dict[str, str | 
     return variables | dict(cluster.env)
 
 
-def wait_for_devices(host: Host) -> None:
-    """Return when the worker's backend can start, or say why it never will."""
+def wait_for_devices(host: Host, *, has_trained: bool = False) -> None:
+    """Return when the worker's backend can start, or say why it cannot.
+
+    A missing plugin is a mistake in the image, unless the run `has_trained` on other nodes.
+    """
     platform = os.environ.get("JAX_PLATFORMS", "").split(",")[0]
     if host.accelerator == "cpu" or platform == "cpu":
         return
     where = f"The node at {host.address} has {host.accelerator.upper()}s for Ray"
     if not installed_platform(host.accelerator):
-        raise ConfigError(
+        raise (DevicesUnavailable if has_trained else ConfigError)(
             f"{where}, but {missing_plugin(host.accelerator)} "
             "To train without them, set cluster.accelerator=cpu."
         )
-    if platform == "cuda" and not any(map(os.path.exists, _NVIDIA_DEVICES)):
-        # JAX would pass over CUDA without a word, and compute on the CPU.
-        raise ConfigError(f"{where}, but no NVIDIA device. Was its container given the GPUs?")
+    if platform == "cuda" and (problem := _cuda_problem()):
+        raise DevicesUnavailable(f"{where}, but {problem}")
     if platform == "tpu":
         from raytrain.driver.ray_internals import wait_for_tpu_vfio_ready
 
         # The kernel frees a killed worker's chips seconds later, and libtpu tries only once.
         wait_for_tpu_vfio_ready(_TPU_RELEASE_SECONDS)
+
+
+def _cuda_problem() -> str | None:
+    """What would keep CUDA from starting. JAX's plugin only logs it, or passes over CUDA."""
+    if not any(map(os.path.exists, _NVIDIA_DEVICES)):
+        return "no NVIDIA device. Was its container given the GPUs?"
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        return (
+            f"NVIDIA's driver does not load ({error}). Put its folder on LD_LIBRARY_PATH in the "
+            "image or the pod, not in cluster.env. On GKE that is /usr/local/nvidia/lib64."
+        )
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    supported = version.value // 1000
+    needed = min(map(int, re.findall(r"cuda(\d+)", _plugin_names())), default=0)
+    if supported < needed:
+        return (
+            f"its driver supports CUDA {supported}, and JAX's plugin is for CUDA {needed}. Install "
+            f"a newer driver (580 or later for CUDA 13), or 'jax[cuda{supported}]'."
+        )
+    return None

@@ -39,6 +39,8 @@ class Supply:
     """For each host that is about to go, when (as `time.time()`), or 0 if the notice didn't say."""
     waiting: str | None = None
     """While hosts are missing: what is needed and what exists."""
+    is_exhausted: bool = False
+    """Whether the usable nodes are too few to train on, and no autoscaler can add any."""
 
 
 def attempt_environments(hosts: Sequence[Host], megascale_port: int) -> list[dict[str, str | None]]:

@@ -71,13 +71,12 @@ class Keeper:
         if self._standby is None:
             self._standby = WorkerProcess(self._environment, self._on_message)
 
-    def find_ports(self, attempt: int, pinned: int | None) -> None:
-        """Choose where JAX's coordinator, and that of several TPU slices, will listen."""
-        with socket.socket() as first, socket.socket() as second:
-            first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(pinned))
+    def find_port(self, attempt: int, pinned: int | None) -> None:
+        """Choose where JAX's coordinator will listen."""
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(pinned))
             try:
-                first.bind((self._host.address, pinned or 0))
-                second.bind((self._host.address, 0))
+                probe.bind((self._host.address, pinned or 0))
             except OSError as error:
                 cause = (
                     f"cluster.coordinator_port: port {pinned} on {self._host.address} cannot be "
@@ -85,8 +84,7 @@ class Keeper:
                 )
                 self._post("fault", attempt, {"kind": "invalid", "cause": cause})
             else:
-                ports = [first.getsockname()[1], second.getsockname()[1]]
-                self._post("ports", attempt, {"ports": ports})
+                self._post("port", attempt, {"port": probe.getsockname()[1]})
 
     def start(self, plan: Plan, role: Role) -> None:
         """Make the standby this attempt's worker. The last one is gone, and its devices free."""

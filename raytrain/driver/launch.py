@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain.config.code import CodeBundle, dump_config
 from raytrain.config.root import Config
-from raytrain.driver.connect import connect, prepare_environment
+from raytrain.driver.connect import check_devices_are_free, connect, prepare_environment
 from raytrain.driver.session import Session
 from raytrain.errors import ConfigError
 from raytrain.run.checkpoints import checkpoints_location
@@ -51,6 +51,7 @@ def launch(
     path = _absolute(resume)
     if not local:
         prepare_environment(address)
+        check_devices_are_free(config, address)
     code = CodeBundle.collect(config) if not local or config.upload_reproducible_setup else None
     pickled = b"" if local else dump_config(config)
     archive = code.archive() if code and config.upload_reproducible_setup else None

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import psutil
+from loguru import logger
 
 from raytrain.config.accelerators import tpu_slice
 from raytrain.errors import RaytrainError
@@ -145,6 +146,8 @@ class LocalNode:
         if "error" in reply:
             self.kill()
             raise RaytrainError(f"Ray did not start on this machine. {reply['error']}")
+        for warning in reply["warnings"]:
+            logger.warning(warning)
         return reply
 
     def _last_words(self) -> str:

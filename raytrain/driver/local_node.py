@@ -19,6 +19,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,13 @@ def _free_ports(count: int) -> list[int]:
     return ports
 
 
-def _trim_raylet(*, prestart: int, agent: bool) -> None:
-    """Ray would start a worker for every CPU, and an agent that only the dashboard talks to."""
+def _trim_raylet(*, prestart: int, agent: bool) -> Callable[..., None]:
+    """Ray would start a worker for every CPU, and an agent that only the dashboard talks to.
+
+    Returns the function with which an agent tells the raylet its port.
+    """
     from ray._private import services
+    from ray._raylet import persist_port  # type: ignore[attr-defined]
 
     flags = {"--num_prestart_python_workers": str(prestart)}
     if not agent:  # The raylet insists on a process, and adds arguments to it.
@@ -60,15 +65,20 @@ def _trim_raylet(*, prestart: int, agent: bool) -> None:
         return start([f"{n}={flags[n]}" if n in flags else w for n, w in pairs], *args, **kwargs)
 
     services.start_ray_process = start_trimmed
+    return persist_port
 
 
-def _start(spec: dict[str, Any]) -> Any:
+def _start(spec: dict[str, Any], warnings: list[str]) -> Any:
     from ray._private.accelerators import tpu
     from ray._private.node import Node
     from ray._private.parameter import RayParams
-    from ray._raylet import persist_port  # type: ignore[attr-defined]
 
     folder, head, dashboard = Path(spec["folder"]), spec["address"] is None, spec["dashboard"]
+    try:
+        persist_port = _trim_raylet(prestart=spec["prestart"], agent=dashboard)
+    except (ImportError, AttributeError) as error:
+        persist_port = None
+        warnings.append(f"With this Ray, a private cluster starts more slowly ({error}).")
 
     class PrivateNode(Node):
         def start_api_server(self, **options: Any) -> None:
@@ -85,16 +95,15 @@ def _start(spec: dict[str, Any]) -> Any:
         def start_raylet(self, *args: Any, **kwargs: Any) -> None:
             # The raylet waits until its agents have written their ports. Only the head's agent,
             # to which jobs are sent, is worth the wait.
-            if not (head and dashboard):
+            if persist_port and not (head and dashboard):
                 for name, port in agent_ports.items():
                     persist_port(self.get_session_dir_path(), self.node_id, name, port)
             super().start_raylet(*args, **kwargs)
 
     tpu._get_tpu_metadata = lambda key: None
-    _trim_raylet(prestart=spec["prestart"], agent=dashboard)
     gcs_port, dashboard_port, *ports = _free_ports(2 + len(_AGENT_PORTS))
     agent_ports = dict(zip(_AGENT_PORTS, ports, strict=True))
-    if not dashboard:
+    if persist_port and not dashboard:
         agent_ports["metrics_agent_port"] = -1  # Ray's own sign that there is no agent.
     options: dict[str, Any] = dict(agent_ports)
     if head:
@@ -178,14 +187,17 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: deadline.__setitem__(0, 0))
     watcher = threading.Thread(target=_obey, args=(spec, started, deadline))
     watcher.start()
+    warnings: list[str] = []
     try:
-        node = _start(spec)
+        node = _start(spec, warnings)
         started.append(node)
         reply = {"id": node.node_id, "address": node.gcs_address, "dashboard": node.webui_url}
+    except ImportError as error:
+        reply = {"error": f"{error}. Use `ray start --head` and --address auto, or --local."}
     except Exception as error:
         reply = {"error": f"{type(error).__name__}: {error}"}
     with contextlib.suppress(BrokenPipeError):
-        print(json.dumps(reply), file=answer, flush=True)
+        print(json.dumps({**reply, "warnings": warnings}), file=answer, flush=True)
     watcher.join()  # The kernel ends Ray's processes when the thread that started them ends.
 
 

@@ -60,6 +60,7 @@ class Pool:
         self._next_look = self._next_review = self._paused_until = 0.0
         self._last_join = self._last_enough = time.monotonic()
         self._outlook = ""
+        self._is_exhausted = False
         self._supply = Supply()
         self._look()
         self._need = needs.resolve(cluster, self._usable())
@@ -302,7 +303,8 @@ class Pool:
         private = any(PRIVATE_LABEL in node.labels for node in self._nodes.values())
         grows = False if private else ray_internals.has_autoscaler()
         settled = private or (not self._started and now - self._last_join > JOIN_SECONDS)
-        if fits < self.least and grows is False and settled:
+        self._is_exhausted = fits < self.least and grows is False
+        if self._is_exhausted and settled:
             raise ConfigError(self._refusal(fits, private))
         if fits >= self.wanted:
             self._outlook = "The rest are in use."
@@ -353,7 +355,8 @@ class Pool:
             if notices := [self._draining[n] for n in unit.node_ids if n in self._draining]:
                 deadline = min(filter(None, notices), default=0)
                 draining |= dict.fromkeys((host.id for host in unit.hosts), deadline)
-        self._supply = Supply(tuple(h for unit in units for h in unit.hosts), draining, waiting)
+        ready = tuple(host for unit in units for host in unit.hosts)
+        self._supply = Supply(ready, draining, waiting, self._is_exhausted and have < self.least)
 
     def _is_imminent(self, request: Reservation) -> bool:
         """A node that lost a host and does not answer at once is likely dead, unknown to Ray."""

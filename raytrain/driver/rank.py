@@ -99,7 +99,7 @@ def run(
 def _start_jax(board: Board, job: Job, host: Host, plan: Plan, role: Role) -> None:
     flags = " ".join([os.environ.get("XLA_FLAGS", ""), *job.xla_flags]).strip()
     set_environment({**role.environment, "XLA_FLAGS": flags or None})
-    wait_for_devices(host)
+    wait_for_devices(host, has_trained=plan.is_restart)
     board.show("connect", 0)
     collectives.initialize(plan.coordinator, plan.world_size, role.rank, host.address)
     jax.devices()

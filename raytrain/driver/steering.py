@@ -182,8 +182,8 @@ class Steering:
             case "status":
                 status = Status(fields["phase"], fields["step"], at - fields["age"], at)
                 attempt.statuses[rank] = status
-            case "ports":
-                attempt.ports = fields["ports"]
+            case "port":
+                attempt.port = fields["port"]
             case "ready":
                 self._on_ready(rank, fields["step"], fields["source"], at)
             case "journal":

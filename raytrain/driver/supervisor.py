@@ -36,6 +36,7 @@ class Supervisor:
         self._budget, self._ledger = Budget(recovery), Ledger(recovery.snapshot_budget)
         self._roster = Roster(self._config, fleet)
         self._stalls = 0
+        self._unstartable: str | None = None  # Why a node was given up before any had worked.
         self._shown: deque[object] = deque(maxlen=100)
         self._turn_to(Attempt(-1, [], None))
 
@@ -76,6 +77,8 @@ class Supervisor:
                 return hosts
             if self._session.requests.wants_stop and none_imminent:
                 return []
+            if self._unstartable and roster.supply.is_exhausted and not self._budget.has_started:
+                raise ConfigError(f"{self._unstartable} The other nodes are too few.")
             if waiting and waiting != said:
                 self._session.event("waiting", message=(said := waiting))
             if cluster.wait_timeout and waited > cluster.wait_timeout:
@@ -99,8 +102,8 @@ class Supervisor:
         # A keeper's first word shows that it has started, and tells its process id.
         attempt.unheard = attempt.ranks.keys() - keepers.keys()
         port = self._config.cluster.coordinator_port
-        self._fleet.tell(hosts[0].id, "find_ports", attempt.number, port)
-        self._steering.wait_until(lambda: attempt.faults or (attempt.ports and not attempt.unheard))
+        self._fleet.tell(hosts[0].id, "find_port", attempt.number, port)
+        self._steering.wait_until(lambda: attempt.faults or (attempt.port and not attempt.unheard))
         self._session.event(
             "attempt",
             attempt=attempt.number,
@@ -109,11 +112,11 @@ class Supervisor:
             keepers=[keepers.get(host.id, {}).get("pid") for host in hosts],
             cause=cause,
         )
-        if attempt.ports and not attempt.faults:
-            self._assign(attempt, *attempt.ports)
+        if attempt.port and not attempt.faults:
+            self._assign(attempt, attempt.port)
         return attempt
 
-    def _assign(self, attempt: Attempt, port: int, megascale_port: int) -> None:
+    def _assign(self, attempt: Attempt, port: int) -> None:
         hosts, start, roster = attempt.hosts, attempt.start, self._roster
         holders = [
             (host.id,) if other is None else (host.id, hosts[other].id)
@@ -131,7 +134,8 @@ class Supervisor:
             snapshot_interval=self._ledger.interval,
         )
         shared = self._fleet.share(plan)
-        for rank, environment in enumerate(attempt_environments(hosts, megascale_port)):
+        environments = attempt_environments(hosts, self._config.cluster.megascale_port)
+        for rank, environment in enumerate(environments):
             keepers = holders[rank] if self._config.recovery.snapshot_budget else ()
             role = Role(rank, keepers, environment, hosts[rank].node_id not in roster.checked)
             self._fleet.tell(hosts[rank].id, "start", shared, role)
@@ -188,6 +192,10 @@ class Supervisor:
         )
         if decision.give_up:
             _give_up(fault, host, decision.give_up)
+        if decision.exclude_node and fault.kind == "device_start" and not self._budget.has_started:
+            self._unstartable = f"The devices of {host.address} do not start. {fault.cause}"
+            if not self._fleet.can_exclude:
+                raise ConfigError(self._unstartable)
         if decision.exclude_node and self._fleet.can_exclude:
             logger.warning(f"Excluding the node {host.address} ({host.node_id[:8]}).")
             sharing = {h.id for h in self._roster.supply.ready if h.node_id == host.node_id}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import raytrain
-from raytrain.errors import ConfigError, Evict, PeerLost, RaytrainError
+from raytrain.errors import ConfigError, DevicesUnavailable, Evict, PeerLost, RaytrainError
 from raytrain.train.runtime_messages import BACKEND_START, find_rule
 
 _PACKAGE = str(Path(raytrain.__file__).parent)
@@ -42,6 +42,8 @@ def _kind(error: BaseException) -> str:
         kind = "network" if isinstance(link, PeerLost) else _runtime_kind(link)
         if kind and kind in _MACHINE_FAULTS:
             return kind
+    if isinstance(error, DevicesUnavailable):
+        return "device_start"
     if isinstance(error, Evict):
         return "straggler"
     if isinstance(error, RaytrainError):

@@ -328,8 +328,8 @@ class Keeper:
     def replenish(self):
         self.standby_at = self.standby_at or self.world.clock.now + 2
 
-    def find_ports(self, attempt, pinned):
-        self.post("ports", attempt, {"ports": [1, 2]})
+    def find_port(self, attempt, pinned):
+        self.post("port", attempt, {"port": 1})
 
     def start(self, plan, role):
         assert self.worker is None, "The last worker still has the devices."

@@ -205,7 +205,8 @@ class World:
                 self.keepers[id] = Keeper(self, Host(id, node.id, node.id, id, 0, "cpu", 1), node)
             is_short = len(self.keepers) - len(draining) < self.config.cluster.hosts
             ready = tuple(keeper.host for keeper in self.keepers.values())
-            self._supply = Supply(ready, draining, "Waiting for hosts." if is_short else None)
+            waiting = "Waiting for hosts." if is_short else None
+            self._supply = Supply(ready, draining, waiting, is_short and self.replace_after is None)
         return self._supply
 
     def receive(self, timeout):

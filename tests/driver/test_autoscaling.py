@@ -1,9 +1,11 @@
 """Ray's real autoscaler, with processes on this machine for nodes."""
 
+import contextlib
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import yaml
 
@@ -41,30 +43,71 @@ def scaling(tmp_path_factory):
         yield cluster
 
 
-def test_a_submitted_job_scales_up_replaces_a_lost_node_and_scales_down(scaling, tmp_path):
-    (tmp_path / "code").mkdir()
-    shutil.copy(CLUSTER_JOB, tmp_path / "code/job.py")
+@contextlib.contextmanager
+def submitted(cluster, folder, job_text, *overrides):
+    """`ray job submit -- raytrain launch`, on a cluster that has scaled to zero."""
+    (folder / "code").mkdir()
+    shutil.copy(CLUSTER_JOB, folder / "code")
+    (folder / "code/job.py").write_text(job_text)
     submit = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit"]
-    submit += ["--address", scaling.dashboard_url, "--working-dir", tmp_path / "code"]
-    launch = [sys.executable, "-m", "raytrain", "launch", "job.py", f"job.root={tmp_path}"]
-    launch += ["cluster.hosts=2", "cluster.accelerator=cpu", "trainer.max_iter=10"]
-    launch += ["+trainer.callbacks.witness.wait_at=5"]
-    assert not worker_nodes()
-    with subprocess.Popen([*submit, "--", *launch]) as job:
+    submit += ["--address", cluster.dashboard_url, "--working-dir", folder / "code"]
+    launch = [sys.executable, "-m", "raytrain", "launch", "job.py", f"job.root={folder}"]
+    eventually(lambda: not worker_nodes())
+    with subprocess.Popen([*submit, "--", *launch, *overrides]) as job:
         try:
-            run = Witnessed(tmp_path, job)
-            before = run.next_attempt(hosts=2, steps=5)
-            scaling.kill_node(before[1]["node"])
-            eventually(lambda: run.events("incident"))
-            (tmp_path / "go").touch()
+            yield Witnessed(folder, job)
+            (folder / "go").touch()
             assert job.wait() == 0
         finally:
             job.kill()
+
+
+def test_a_submitted_job_scales_up_replaces_a_lost_node_and_scales_down(scaling, tmp_path):
+    overrides = ["cluster.hosts=2", "cluster.accelerator=cpu", "trainer.max_iter=10"]
+    overrides += ["+trainer.callbacks.witness.wait_at=5"]
+    with submitted(scaling, tmp_path, CLUSTER_JOB.read_text(), *overrides) as run:
+        before = run.next_attempt(hosts=2, steps=5)
+        scaling.kill_node(before[1]["node"])
+        eventually(lambda: run.events("incident"))
     assert len({step["node"] for step in run.steps()}) == 3
     status = read_status(run.run_dir)
     assert (status["state"], status["step"]) == ("finished", 10)
     assert [incident["kind"] for incident in status["incidents"]] == ["node_lost"]
     assert "0 of 2" in run.events("waiting")[0]["message"]
+    eventually(lambda: not worker_nodes() and not live_groups())
+
+
+def test_a_transformer_learns_text_on_a_slice_from_zero_through_the_slices_loss(scaling, tmp_path):
+    """The notice is too short for a save, and the slice holds every copy of the snapshot."""
+    overrides = ["job.project=p", "job.group=g", "job.name=run", "model.num_hidden_layers=1"]
+    overrides += [
+        "cluster.accelerator=tpu",
+        "cluster.accelerator_type=v4",
+        "cluster.topology=2x2x2",
+    ]
+    overrides += ["+cluster.env.JAX_PLATFORMS=cpu", "recovery.standbys=false"]
+    overrides += ["trainer.max_iter=30", "checkpoint.save_iter=10", "~trainer.callbacks.sample"]
+    overrides += ["+trainer.callbacks.witness={_target_: cluster_job.Witness, wait_at: 16}"]
+    job = (CLUSTER_FILES.parent / "jobs/gpt.py").read_text()
+    with submitted(scaling, tmp_path, job, *overrides) as run:
+        before = run.next_attempt(hosts=2, steps=16)
+        eventually(lambda: read_status(run.run_dir)["checkpoint"] == 10)
+        for host in before:
+            ray_internals.drain_node(scaling.address, host["node"], 1, "a test")
+        eventually(lambda: run.events("waiting")[1:] or len(worker_nodes()) > 2)
+        scaling.kill_node(before[0]["node"])  # The cloud takes the other host with it.
+        eventually(lambda: run.events("incident"))
+    status = read_status(run.run_dir)
+    assert (status["state"], status["step"]) == ("finished", 30)
+    assert "0 of 2" in run.events("waiting")[0]["message"]
+    restored = [(event["source"], event["step"]) for event in run.events("restored")]
+    assert restored == [("fresh", 0), ("checkpoint", 10)]
+    (incident,) = status["incidents"]
+    assert incident["verified"] is True
+    steps = [step for step in run.steps() if step["rank"] == 0]
+    assert len({step["env"]["TPU_NAME"] for step in steps}) == 2
+    assert np.size(steps[0]["mesh"]) == 8
+    assert steps[-1]["loss"] < 0.7 * steps[0]["loss"]
     eventually(lambda: not worker_nodes() and not live_groups())
 
 

@@ -106,6 +106,7 @@ def test_two_slices_lose_one_and_go_on(cluster, tmp_path):
     assert names[0] == names[1] != names[2] == names[3]
     assert values(four, "TPU_WORKER_ID") == ["0", "1", "0", "1"]
     assert values(four, "MEGASCALE_SLICE_ID") == ["0", "0", "1", "1"]
+    assert values(four, "MEGASCALE_PORT") == ["8081"] * 4
     assert values(four, "MEGASCALE_NUM_SLICES") == ["2"] * 4
     assert values(four, "MEGASCALE_COORDINATOR_ADDRESS") == ["127.0.0.1"] * 4
     # The data axis crosses slices, fsdp their hosts, and tensor stays in a host.

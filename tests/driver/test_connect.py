@@ -12,12 +12,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+import raytrain as rt
 from raytrain.config.cluster import ClusterConfig
 from raytrain.driver import connect as connect_module
-from raytrain.driver.connect import connect, prepare_environment
+from raytrain.driver.connect import check_devices_are_free, connect, prepare_environment
 from raytrain.driver.local_cluster import LocalCluster, environment
 from raytrain.errors import ConfigError
-from tests.clusters import eventually
+from tests.clusters import CLUSTER_JOB, eventually
 
 
 def job(**cluster):
@@ -61,6 +62,32 @@ def test_a_private_cluster_refuses_an_accelerator_that_jax_cannot_use(monkeypatc
     refused = pytest.raises(ConfigError, match=r"pip install.*cluster.accelerator=cpu")
     with refused, connect(job(**cluster), "local"):
         pass
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_a_script_that_holds_the_accelerators_cannot_launch_workers_beside_it(
+    monkeypatch, tmp_path, platform
+):
+    from jax._src import xla_bridge
+
+    monkeypatch.setattr(xla_bridge, "_backends", {"cpu": object(), platform: object()})
+    config = rt.load_config(CLUSTER_JOB, [f"job.root={tmp_path}"])
+    with pytest.raises(ConfigError, match=f"on '{platform}'.*JAX_PLATFORMS=cpu.*local=True"):
+        rt.launch(config, "local")
+    assert not list(tmp_path.iterdir())
+    check_devices_are_free(job(accelerator="cpu"), "local")
+    check_devices_are_free(job(), "10.0.0.1:6379")
+
+
+def test_a_script_that_leaves_the_gpus_memory_alone_may_launch(monkeypatch):
+    from jax._src import xla_bridge
+
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.setattr(xla_bridge, "_backends", {"cuda": object()})
+    check_devices_are_free(job(), "local")
+    monkeypatch.setattr(xla_bridge, "_backends", {"tpu": object()})
+    with pytest.raises(ConfigError):
+        check_devices_are_free(job(), "local")
 
 
 @pytest.mark.slow

@@ -1,12 +1,15 @@
 """The files in cluster/, checked as far as they can be without a cloud."""
 
+import json
 import re
+import runpy
 import shlex
 
 import pytest
 import typer
 import yaml
 
+from raytrain.config.layout import check_batch, mesh_shape
 from raytrain.config.loading import load_config
 from raytrain.driver import needs, spot
 from tests.clusters import CLUSTER_FILES
@@ -14,11 +17,21 @@ from tests.clusters import CLUSTER_FILES
 pytestmark = pytest.mark.slow
 
 LAUNCHERS = ["aws-gpu", "gcp-gpu", "gcp-tpu"]
-JOB = CLUSTER_FILES.parent / "jobs/llama_8b.py"
+ROOT = CLUSTER_FILES.parent
+JOB = ROOT / "jobs/llama_8b.py"
+DOCKERFILE = (CLUSTER_FILES / "Dockerfile").read_text()
 
 
 def read(name):
     return yaml.safe_load((CLUSTER_FILES / f"{name}.yaml").read_text())
+
+
+def shipped_pins():
+    """The lines of the constraints file under which the image installs."""
+    (python,) = re.findall(r"^FROM python:(\d+\.\d+)", DOCKERFILE, re.MULTILINE)
+    assert f"COPY constraints/python{python}.txt constraints.txt" in DOCKERFILE
+    assert "pip install --no-cache-dir -c constraints.txt" in DOCKERFILE
+    return (ROOT / f"constraints/python{python}.txt").read_text().splitlines()
 
 
 def parse(command):
@@ -42,7 +55,7 @@ def job_of(manifest):
     assert (program, command, path) == ("raytrain", "launch", "/opt/raytrain/jobs/llama_8b.py")
     config = load_config(JOB, overrides)
     config.validate()
-    return config.cluster
+    return config
 
 
 def assert_serves(cluster, node_type):
@@ -52,7 +65,7 @@ def assert_serves(cluster, node_type):
     if need.tpu_slice:
         assert node_type["resources"][need.tpu_slice.head_resource] == 1
     assert node_type["min_workers"] == 0
-    assert node_type["max_workers"] * need.unit_size > cluster.hosts  # With room to replace one.
+    assert node_type["max_workers"] >= cluster.hosts + need.unit_size  # With room to replace one.
 
 
 @pytest.mark.parametrize("name", [*LAUNCHERS, "local"])
@@ -78,7 +91,8 @@ def test_launcher_files_serve_the_example_job_safely(name):
     head_type, worker_type = config["available_node_types"].values()
     assert "spot" in str(worker_type).lower()
     assert "spot" not in str(head_type).lower()
-    assert_serves(job_of(f"kuberay-{name[-3:]}"), worker_type)
+    assert_serves(job_of(f"kuberay-{name[-3:]}").cluster, worker_type)
+    assert config["max_workers"] == worker_type["max_workers"]
 
 
 @pytest.mark.parametrize("name", ["kuberay-gpu", "kuberay-tpu"])
@@ -89,18 +103,18 @@ def test_kuberay_manifests_serve_their_job_safely(name):
     from ray.runtime_env import RuntimeEnv
 
     spec = read(name)["spec"]
-    cluster, job = spec["rayClusterSpec"], job_of(name)
+    cluster, job = spec["rayClusterSpec"], job_of(name).cluster
     (group,) = cluster["workerGroupSpecs"]
     metadata = {"name": name, "namespace": "default"}
     scaling = _derive_autoscaling_config_from_ray_cr({"metadata": metadata, "spec": cluster})
     node_type = scaling["available_node_types"][group["groupName"]]
     hosts = group.get("numOfHosts", 1)
     assert hosts == needs.resolve(job, []).unit_size
-    assert_serves(job, {**node_type, "max_workers": node_type["max_workers"] // hosts})
+    assert_serves(job, node_type)
 
     assert cluster["authOptions"] == {"mode": "token"}
     assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
-    assert f"RAY_VERSION={cluster['rayVersion']}" in (CLUSTER_FILES / "Dockerfile").read_text()
+    assert f"ray=={cluster['rayVersion']}" in shipped_pins()
     variables = RuntimeEnv(**yaml.safe_load(spec["runtimeEnvYAML"]))["env_vars"]
     assert int(variables["RAY_JOB_STOP_WAIT_TIME_S"]) >= 300
     pod = group["template"]["spec"]
@@ -110,3 +124,70 @@ def test_kuberay_manifests_serve_their_job_safely(name):
     for each in (cluster["headGroupSpec"], group):
         flags = (f"--{flag}={value}" for flag, value in each["rayStartParams"].items())
         assert parse(f"ray start {' '.join(flags)}")[0] == "start"
+
+
+def test_the_image_has_the_versions_on_which_ci_runs_every_test():
+    pinned = {line.partition("==")[0] for line in shipped_pins()}
+    assert {"jax", "ray", "libtpu", "jax-cuda13-plugin", "google-api-python-client"} <= pinned
+    assert "cluster/Dockerfile" in (ROOT / ".ci/run").read_text()
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    assert re.search(r"^ENV LD_LIBRARY_PATH=\S*/usr/local/nvidia/lib64", DOCKERFILE, re.MULTILINE)
+
+
+def test_on_aws_the_head_has_a_profile_that_can_pass_the_workers_role():
+    head, worker = (
+        each["node_config"] for each in read("aws-gpu")["available_node_types"].values()
+    )
+    assert head["IamInstanceProfile"] != worker["IamInstanceProfile"]
+    assert "iam:PassRole" in (ROOT / "docs/clusters.md").read_text()
+
+
+@pytest.mark.parametrize("name", LAUNCHERS)
+def test_each_vm_logs_in_to_the_registry_before_it_pulls_the_image(name):
+    commands = " ".join(read(name)["initialization_commands"])
+    assert re.search(r"(docker login|configure-docker) .*YOUR_REGISTRY", commands)
+
+
+@pytest.mark.parametrize("name", ["gcp-gpu", "gcp-tpu"])
+def test_googles_own_schemas_know_every_field(name):
+    from googleapiclient.discovery_cache import get_static_doc
+
+    def check(value, schema, schemas):
+        schema = schemas.get(schema.get("$ref"), schema)
+        if isinstance(value, list):
+            for item in value:
+                check(item, schema["items"], schemas)
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                check(
+                    item, schema.get("additionalProperties") or schema["properties"][key], schemas
+                )
+        else:
+            assert schema["type"] not in ("object", "array")
+            assert value in schema.get("enum", [value])
+
+    for node_type in read(name)["available_node_types"].values():
+        is_tpu = "acceleratorType" in node_type["node_config"]
+        api, version, kind = (
+            ("tpu", "v2alpha1", "Node") if is_tpu else ("compute", "v1", "Instance")
+        )
+        schemas = json.loads(get_static_doc(api, version))["schemas"]
+        check(node_type["node_config"], schemas[kind], schemas)
+
+
+@pytest.mark.parametrize("name", ["kuberay-gpu", "kuberay-tpu"])
+def test_a_job_on_spot_nodes_saves_every_few_minutes(name):
+    assert job_of(name).checkpoint.save_minutes <= 10
+
+
+def test_the_example_keeps_fsdp_inside_a_gpu_host_or_a_slice():
+    examples = re.findall(
+        r"^    (cluster\..*)", runpy.run_path(JOB)["__doc__"].replace("\\\n", ""), re.M
+    )
+    slices, gpus = (load_config(JOB, shlex.split(line)) for line in examples)
+    for config, devices, fast in [(slices, 64, 32), (gpus, 32, 8), (job_of("kuberay-gpu"), 32, 8)]:
+        shape = mesh_shape(config, devices)
+        check_batch(config, shape)
+        assert shape["fsdp"] == fast

@@ -1,5 +1,7 @@
 """What is asked of the cluster, and where it goes, without Ray."""
 
+from types import SimpleNamespace
+
 import pytest
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
@@ -9,6 +11,7 @@ from raytrain.driver import devices, needs
 from raytrain.driver.hosts import Host, attempt_environments
 from raytrain.driver.needs import Node
 from raytrain.errors import ConfigError
+from raytrain.train.failures import describe_failure
 
 
 def node(name, **resources):
@@ -151,6 +154,47 @@ def test_a_worker_whose_container_has_no_gpu_does_not_compute_on_the_cpu(monkeyp
     monkeypatch.setattr(devices, "_NVIDIA_DEVICES", ())
     with pytest.raises(ConfigError, match="no NVIDIA device"):
         devices.wait_for_devices(hosts("gpu", "a")[0])
+
+
+def driver_for(version):
+    def get_version(reference):
+        reference._obj.value = version
+
+    return lambda name: SimpleNamespace(cuDriverGetVersion=get_version)
+
+
+def no_driver(name):
+    raise OSError(f"{name}: cannot open shared object file")
+
+
+@pytest.mark.parametrize(
+    ("loader", "message"),
+    [
+        (no_driver, r"libcuda.so.1: cannot open.*LD_LIBRARY_PATH.*/usr/local/nvidia/lib64"),
+        (driver_for(12020), r"supports CUDA 12.*580 or later.*jax\[cuda12\]"),
+    ],
+)
+def test_a_driver_that_is_missing_or_too_old_is_the_fault_of_its_node(monkeypatch, loader, message):
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
+    monkeypatch.setattr(devices, "_plugin_names", lambda: "xla_cuda13")
+    monkeypatch.setattr(devices, "_NVIDIA_DEVICES", (__file__,))
+    monkeypatch.setattr(devices.ctypes, "CDLL", loader)
+    with pytest.raises(ConfigError, match=message) as raised:
+        devices.wait_for_devices(hosts("gpu", "a")[0])
+    assert describe_failure(raised.value)["kind"] == "device_start"
+    monkeypatch.setattr(devices.ctypes, "CDLL", driver_for(13000))
+    devices.wait_for_devices(hosts("gpu", "a")[0])
+
+
+@pytest.mark.parametrize(("has_trained", "kind"), [(False, "invalid"), (True, "device_start")])
+def test_a_missing_plugin_ends_a_launch_but_not_a_run_that_has_trained(
+    monkeypatch, has_trained, kind
+):
+    monkeypatch.setenv("JAX_PLATFORMS", "tpu,cpu")
+    monkeypatch.setattr(devices, "installed_platform", lambda _: None)
+    with pytest.raises(ConfigError) as raised:
+        devices.wait_for_devices(hosts("tpu", "a")[0], has_trained=has_trained)
+    assert describe_failure(raised.value)["kind"] == kind
 
 
 def test_a_tpu_worker_waits_until_the_kernel_has_freed_its_chips(monkeypatch):

@@ -266,3 +266,37 @@ def test_an_evicted_straggler_and_an_unkillable_worker_lose_their_nodes():
     world.stuck.add("node-1")
     world.run()
     assert (blamed(world), world.excluded) == ([("straggler", 2)], {"node-1", "node-2"})
+
+
+def busy_chips(worker):
+    worker.fail("device_start", "The TPU is already in use.")
+
+
+def test_a_node_whose_devices_do_not_start_is_excluded_at_once_if_there_is_a_spare():
+    trip = Trip(busy_chips, "start", node="node-1", times=ALWAYS)
+    world = World("cluster.hosts=2", "recovery.spare_hosts=1", trips=[trip])
+    assert world.run().step == 40
+    assert (world.excluded, blamed(world)) == ({"node-1"}, [("device_start", 1)])
+
+
+def test_chips_that_come_free_cost_a_run_without_a_spare_no_node():
+    world = World(trips=[Trip(busy_chips, "start", node="node-1", times=2)])
+    assert world.run().step == 40
+    assert not world.excluded
+
+
+def test_a_replacement_whose_devices_do_not_start_is_replaced_too():
+    bad = Trip(busy_chips, "start", node="node-3", times=ALWAYS)
+    world = World(trips=[Trip(Worker.lose_node, step=9, rank=1), bad])
+    world.after(60, world.add_node)
+    assert world.run().step == 40
+    assert world.excluded == {"node-3"}
+
+
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_launch_that_has_no_other_node_says_why_and_does_not_wait(is_private):
+    trip = Trip(busy_chips, "start", node="node-1", times=ALWAYS)
+    world = World(trips=[trip], replace_after=None)
+    world.can_exclude = not is_private
+    with pytest.raises(ConfigError, match=r"node-1 do not start.*already in use"):
+        world.run()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import pytest
 
@@ -89,6 +90,31 @@ def test_a_node_that_keeps_failing_is_excluded(new_run, nodes, reference):
     run.finish().assert_identical(reference)
     nodes.kill_node(bad)
     assert run.incidents("kind") == [("crash",), ("crash",)]
+    assert "Excluding the node" in run.output
+
+
+BUSY_CHIPS = """
+def initialize():
+    from jax.extend.backend import register_backend_factory
+
+    def busy():
+        raise RuntimeError("UNKNOWN: TPU initialization failed: Device or resource busy")
+
+    register_backend_factory("cpu", busy, fail_quietly=False)
+"""
+
+
+def test_a_node_whose_devices_do_not_start_is_excluded(new_run, nodes, reference, tmp_path):
+    (tmp_path / "jax_plugins").mkdir()
+    (tmp_path / "jax_plugins/busy_chips.py").write_text(BUSY_CHIPS)
+    nodes.kill_node(nodes.nodes[0])
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    bad = nodes.add_node(env={"PYTHONPATH": path})
+    run = new_run().start("recovery.max_node_failures=1")
+    run.finish().assert_identical(reference)
+    nodes.kill_node(bad)
+    ((kind, cause),) = run.incidents("kind", "cause")
+    assert kind == "device_start" and "Device or resource busy" in cause
     assert "Excluding the node" in run.output
 
 
