@@ -80,12 +80,9 @@ def test_a_submitted_job_scales_up_replaces_a_lost_node_and_scales_down(scaling,
 def test_a_transformer_learns_text_on_a_slice_from_zero_through_the_slices_loss(scaling, tmp_path):
     """The notice is too short for a save, and the slice holds every copy of the snapshot."""
     overrides = ["job.project=p", "job.group=g", "job.name=run", "model.num_hidden_layers=1"]
-    overrides += [
-        "cluster.accelerator=tpu",
-        "cluster.accelerator_type=v4",
-        "cluster.topology=2x2x2",
-    ]
-    overrides += ["+cluster.env.JAX_PLATFORMS=cpu", "recovery.standbys=false"]
+    overrides += ["cluster.accelerator=tpu", "cluster.accelerator_type=v4"]
+    overrides += ["cluster.topology=2x2x2", "+cluster.env.JAX_PLATFORMS=cpu"]
+    overrides += ["recovery.standbys=false"]
     overrides += ["trainer.max_iter=30", "checkpoint.save_iter=10", "~trainer.callbacks.sample"]
     overrides += ["+trainer.callbacks.witness={_target_: cluster_job.Witness, wait_at: 16}"]
     job = (CLUSTER_FILES.parent / "jobs/gpt.py").read_text()

@@ -137,10 +137,8 @@ def test_the_image_finds_the_driver_where_gke_mounts_it():
 
 
 def test_on_aws_the_head_has_a_profile_that_can_pass_the_workers_role():
-    head, worker = (
-        each["node_config"] for each in read("aws-gpu")["available_node_types"].values()
-    )
-    assert head["IamInstanceProfile"] != worker["IamInstanceProfile"]
+    head, worker = read("aws-gpu")["available_node_types"].values()
+    assert head["node_config"]["IamInstanceProfile"] != worker["node_config"]["IamInstanceProfile"]
     assert "iam:PassRole" in (ROOT / "docs/clusters.md").read_text()
 
 
@@ -161,20 +159,17 @@ def test_googles_own_schemas_know_every_field(name):
                 check(item, schema["items"], schemas)
         elif isinstance(value, dict):
             for key, item in value.items():
-                check(
-                    item, schema.get("additionalProperties") or schema["properties"][key], schemas
-                )
+                field = schema.get("additionalProperties") or schema["properties"][key]
+                check(item, field, schemas)
         else:
             assert schema["type"] not in ("object", "array")
             assert value in schema.get("enum", [value])
 
     for node_type in read(name)["available_node_types"].values():
         is_tpu = "acceleratorType" in node_type["node_config"]
-        api, version, kind = (
-            ("tpu", "v2alpha1", "Node") if is_tpu else ("compute", "v1", "Instance")
-        )
-        schemas = json.loads(get_static_doc(api, version))["schemas"]
-        check(node_type["node_config"], schemas[kind], schemas)
+        api = ("tpu", "v2alpha1") if is_tpu else ("compute", "v1")
+        schemas = json.loads(get_static_doc(*api))["schemas"]
+        check(node_type["node_config"], schemas["Node" if is_tpu else "Instance"], schemas)
 
 
 @pytest.mark.parametrize("name", ["kuberay-gpu", "kuberay-tpu"])
@@ -183,9 +178,8 @@ def test_a_job_on_spot_nodes_saves_every_few_minutes(name):
 
 
 def test_the_example_keeps_fsdp_inside_a_gpu_host_or_a_slice():
-    examples = re.findall(
-        r"^    (cluster\..*)", runpy.run_path(JOB)["__doc__"].replace("\\\n", ""), re.M
-    )
+    manual = runpy.run_path(JOB)["__doc__"].replace("\\\n", "")
+    examples = re.findall(r"^    (cluster\..*)", manual, re.MULTILINE)
     slices, gpus = (load_config(JOB, shlex.split(line)) for line in examples)
     for config, devices, fast in [(slices, 64, 32), (gpus, 32, 8), (job_of("kuberay-gpu"), 32, 8)]:
         shape = mesh_shape(config, devices)

@@ -70,11 +70,11 @@ def test_hosts_are_had_without_any_name_that_is_optional(monkeypatch, warnings, 
         "    del ray._raylet.persist_port\n"
     )
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    with LocalCluster(cpus=2, env={"PYTHONPATH": path}) as cluster:
-        with join(cluster.address, private=True):
-            monkeypatch.setattr(ray_internals, "import_module", lambda name: object())
-            pool = Pool(ClusterConfig(hosts=2))
-            assert len(eventually(lambda: pool.poll().ready)) == 2
-            pool.close()
+    cluster = LocalCluster(cpus=2, env={"PYTHONPATH": path})
+    with cluster, join(cluster.address, private=True):
+        monkeypatch.setattr(ray_internals, "import_module", lambda name: object())
+        pool = Pool(ClusterConfig(hosts=2))
+        assert len(eventually(lambda: pool.poll().ready)) == 2
+        pool.close()
     for loss in ("starts more slowly", "notice goes unseen", "taken to be free"):
         assert any(loss in warning for warning in warnings)

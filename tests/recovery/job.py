@@ -106,6 +106,13 @@ class Script(rt.Callback):
         while not (Path(ctx.run_dir) / "checkpoints" / "10").exists():
             time.sleep(0.01)
 
+    def await_snapshot(self, ctx, number):
+        """Until a snapshot is whole, so that the next restore is from one."""
+        from raytrain.run.history import read_events
+
+        while not any(event["event"] == "snapshots" for event in read_events(ctx.run_dir)):
+            time.sleep(0.1)
+
     def edit_job(self, ctx, number):
         for name in ("job.py", "toy.py"):
             with contextlib.suppress(OSError):

@@ -47,6 +47,7 @@ def test_workers_killed_at_every_awkward_moment(new_run, reference):
 def test_the_watchdog_tells_stuck_ranks_from_busy_ones(new_run, reference):
     run = new_run(
         [END, 3, 1, "hold_gil"],
+        [END, 5, 1, "await_snapshot"],
         [END, 7, 1, "freeze"],
         ["on_load_checkpoint_start", None, 1, "then_block_restore"],
         [END, 25, 1, "block_data"],
