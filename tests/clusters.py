@@ -12,6 +12,16 @@ from raytrain.run.history import read_events
 
 CLUSTER_FILES = Path(__file__).parents[1] / "cluster"
 CLUSTER_JOB = Path(__file__).parent / "driver/cluster_job.py"
+BUSY_CHIPS = """
+def initialize():
+    from jax.extend.backend import register_backend_factory
+
+    def busy():
+        raise RuntimeError("UNKNOWN: TPU initialization failed: Device or resource busy")
+
+    register_backend_factory("cpu", busy, fail_quietly=False)
+"""
+"""A JAX plugin, for a node's `jax_plugins` folder, whose backend fails to start."""
 
 
 def eventually(condition, seconds=180, every=0.05):

@@ -13,6 +13,7 @@ from raytrain.errors import ConfigError, RaytrainError, RunStopped
 # Each command is the function of that name in raytrain.cli.MODULE.
 COMMANDS = {
     "launch": "launch",
+    "doctor": "doctor",
     "drill": "drill",
     "plan": "models",
     "export": "models",

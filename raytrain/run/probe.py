@@ -82,3 +82,8 @@ def remove_probe(locations: Iterable[Location]) -> None:
         if location.is_local and location.name == "checkpoints":
             with contextlib.suppress(OSError):
                 os.rmdir(location.url)
+
+
+def probe_folder(location: Location, token: str) -> Location:
+    """Where the driver and the hosts write. A launch ignores and removes whatever is left there."""
+    return location / _FOLDER / token

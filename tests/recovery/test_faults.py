@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from tests.clusters import eventually
+from tests.clusters import BUSY_CHIPS, eventually
 from tests.recovery.runs import END, is_gone, node_of
 
 pytestmark = pytest.mark.slow
@@ -92,17 +92,6 @@ def test_a_node_that_keeps_failing_is_excluded(new_run, nodes, reference):
     nodes.kill_node(bad)
     assert run.incidents("kind") == [("crash",), ("crash",)]
     assert "Excluding the node" in run.output
-
-
-BUSY_CHIPS = """
-def initialize():
-    from jax.extend.backend import register_backend_factory
-
-    def busy():
-        raise RuntimeError("UNKNOWN: TPU initialization failed: Device or resource busy")
-
-    register_backend_factory("cpu", busy, fail_quietly=False)
-"""
 
 
 def test_a_node_whose_devices_do_not_start_is_excluded(new_run, nodes, reference, tmp_path):

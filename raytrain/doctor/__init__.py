@@ -1,0 +1,1 @@
+"""`raytrain doctor`: takes a job's hosts and checks them, without training."""

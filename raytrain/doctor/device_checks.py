@@ -1,0 +1,112 @@
+"""The checks that start a host's devices. They run in a process that holds those."""
+
+import functools
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from raytrain.driver.devices import wait_for_devices, worker_environment
+from raytrain.driver.hosts import Host
+from raytrain.driver.inspectors import Failure
+from raytrain.driver.worker import set_environment
+
+ACCELERATOR_BYTES = 256 * 2**20
+"""What each device adds to an all-reduce: enough that bandwidth counts, and not latency."""
+CPU_BYTES = 8 * 2**20
+REPEATS = 3
+
+
+def _classified(check: Callable[..., Any]) -> Callable[..., Any]:
+    """Return an error with its kind, which tells a host's own fault from the echo of another's."""
+
+    @functools.wraps(check)
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return check(*arguments)
+        except Exception as error:
+            from raytrain.train.failures import describe_failure
+
+            failure = describe_failure(error)
+            return Failure(failure["cause"], failure["kind"])
+
+    return guarded
+
+
+def prepare(host: Host, env: Mapping[str, str], port: int | None) -> tuple[int, int]:
+    """Set a worker's environment. Returns the process id, and a port for JAX's coordinator."""
+    set_environment(worker_environment(host, SimpleNamespace(env=env)))  # type: ignore[arg-type]
+    import jax  # noqa: F401  Before the deadline of the next check begins.
+
+    with socket.create_server((host.address, port or 0)) as probe:
+        return os.getpid(), probe.getsockname()[1]
+
+
+@_classified
+def start(
+    host: Host,
+    environment: Mapping[str, str | None],
+    coordinator: tuple[str, int],
+    world_size: int,
+    rank: int,
+) -> dict[str, Any]:
+    """Start JAX with the other hosts of the group, and name this host's devices."""
+    import jax
+
+    from raytrain.driver import collectives
+
+    set_environment(environment)
+    wait_for_devices(host)
+    collectives.initialize(coordinator, world_size, rank, host.address)
+    devices = jax.local_devices()
+    return {"count": len(devices), "kind": devices[0].device_kind}
+
+
+@_classified
+def within_host() -> float | None:
+    """The bandwidth of each device in an all-reduce over the host's. None for a lone device."""
+    import jax
+
+    return _all_reduce(np.array(jax.local_devices())[:, None])
+
+
+@_classified
+def between_hosts() -> float | None:
+    """The bandwidth of a host whose devices each all-reduce with their peers on the others."""
+    import jax
+
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    grid = np.array(devices).reshape(jax.process_count(), -1)
+    return (each := _all_reduce(grid)) and each * grid.shape[1]
+
+
+def _all_reduce(grid: np.ndarray) -> float | None:
+    """Sum over the grid's rows, check the sum, and return the bytes a second that a device sent."""
+    import jax
+    import jax.numpy as jnp
+    from jax.sharding import Mesh, PartitionSpec
+
+    rows = len(grid)
+    size = CPU_BYTES if grid.flat[0].platform == "cpu" else ACCELERATOR_BYTES
+    spec = PartitionSpec(("rows", "columns"))
+    on_each = functools.partial(jax.shard_map, mesh=Mesh(grid, ("rows", "columns")), out_specs=spec)
+
+    def own_values() -> jax.Array:
+        return jnp.full(size // 4, jax.lax.axis_index("rows") + 1, jnp.float32)
+
+    values = jax.jit(on_each(own_values, in_specs=()))()
+    total = jax.jit(on_each(lambda part: jax.lax.psum(part, "rows"), in_specs=spec))
+    for shard in total(values).addressable_shards:
+        if not np.all(np.asarray(shard.data) == rows * (rows + 1) // 2):
+            raise ArithmeticError(f"An all-reduce gave a wrong sum on {shard.device}.")
+    seconds = []
+    for _ in range(REPEATS):
+        began = time.perf_counter()
+        total(values).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    # In a ring, each device sends all but its own part twice. NCCL's tests call this bus bandwidth.
+    return 2 * (rows - 1) / rows * size / min(seconds) or None

@@ -1,0 +1,140 @@
+"""What the checks found, and which of it is a problem. Pure functions, without Ray or JAX."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raytrain.checkpoint import snapshot_memory
+from raytrain.config.recovery import RecoveryConfig
+from raytrain.driver.hosts import Host
+from raytrain.run import wording
+
+CLOCK_SECONDS = 5.0
+"""Further apart than this, a preemption's deadline and the times in the logs mislead."""
+
+CURES = {
+    "hosts": "See `ray status` and the autoscaler's log, or change the job's `cluster` section.",
+    "versions": "Run the head and every worker from one image.",
+    "job": "Install what the job imports on every host, and see that `raytrain plan` passes.",
+    "devices": "End whatever holds the devices, mend the driver, or replace the node.",
+    "collective": (
+        "Let the hosts reach each other on all ports, and check NCCL's or libtpu's settings in "
+        "cluster.env. If one host alone is named, replace it."
+    ),
+    "storage": "Let this machine's identity read, write and delete there, or choose another place.",
+    "data": "Put the same files at the same path on every host, or read them from a bucket.",
+    "memory": "Give the hosts more memory, use more hosts, or set recovery.snapshot_budget=0.",
+    "clock": "Run a time service, such as chrony, on the node and on the head.",
+}
+
+
+class Findings:
+    """The report: each host's figures, and the problems."""
+
+    def __init__(self, hosts: Sequence[Host] = ()) -> None:
+        self.hosts: dict[Host, dict[str, Any]] = {
+            host: {
+                "rank": rank,
+                "address": host.address,
+                "node": host.node_id,
+                **dict.fromkeys(("versions", "devices", "memory", "clock_offset_seconds")),
+                "bytes_per_second_within_host": None,
+                "bytes_per_second_between_hosts": None,
+                "storage": {},
+                "data": {},
+            }
+            for rank, host in enumerate(hosts)
+        }
+        self.problems: list[dict[str, Any]] = []
+
+    def name(self, host: Host | None) -> str:
+        return f"rank {self.hosts[host]['rank']} on {host.address}" if host else "the driver"
+
+    def problem(self, host: Host | None, check: str, cause: str, cure: str | None = None) -> None:
+        """`host` is None for a problem of the driver, or of the cluster as a whole."""
+        self.problems.append(
+            {
+                "host": self.name(host),
+                "rank": self.hosts[host]["rank"] if host else None,
+                "node": host.node_id if host else None,
+                "check": check,
+                "cause": cause,
+                "cure": cure or CURES[check],
+            }
+        )
+
+    def versions(self, host: Host, found: Mapping[str, str], driver: Mapping[str, str]) -> None:
+        self.hosts[host]["versions"] = found
+        for name, version in driver.items():
+            if found[name] != version:
+                cause = f"It has {name} version {found[name]}, and the driver has {version}."
+                self.problem(host, "versions", cause)
+
+    def devices(self, host: Host, found: Mapping[str, Any]) -> None:
+        self.hosts[host]["devices"] = found
+        if host.devices not in (None, found["count"]):
+            cause = f"JAX sees {wording.count(found['count'], 'device')}, not {host.devices}."
+            cure = "Replace the node, or correct the resources that it declares to Ray."
+            self.problem(host, "devices", cause, cure)
+
+    def clock(self, host: Host, offset: float, doubt: float) -> None:
+        """`doubt` is how far off the measurement itself can be."""
+        self.hosts[host]["clock_offset_seconds"] = offset
+        if abs(offset) - doubt > CLOCK_SECONDS:
+            side = "ahead of" if offset > 0 else "behind"
+            cause = f"Its clock is {wording.duration(abs(offset))} {side} the driver's."
+            self.problem(host, "clock", cause)
+
+    def memory(self, host: Host, free: int, state: int, recovery: RecoveryConfig) -> None:
+        """`free` is the node's, which its hosts share. `state` is that of the whole job."""
+        hosts = len(self.hosts)
+        free //= sum(other.node_id == host.node_id for other in self.hosts)
+        share = -(-state // hosts) if recovery.snapshot_budget else 0
+        held = snapshot_memory.held_shares(hosts) * share
+        limit = recovery.snapshot_memory
+        needed = held if limit else snapshot_memory.needed_shares(hosts) * share
+        self.hosts[host]["memory"] = {"free_bytes": free, "needed_bytes": needed}
+        if limit and held > limit:
+            cause = f"Snapshots take {held:,} bytes, and recovery.snapshot_memory allows {limit:,}."
+            self.problem(host, "memory", cause, "Raise recovery.snapshot_memory, or unset it.")
+        elif needed > free:
+            cause = f"Snapshots need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free."
+            self.problem(host, "memory", cause)
+
+    def storage(
+        self, host: Host, name: str, url: str, is_local: bool, found: Mapping[str, Any]
+    ) -> None:
+        self.hosts[host]["storage"][name] = {"location": url, **found}
+        if found["shared"]:
+            return
+        cause = f"It does not see what the driver wrote in {url}"
+        if is_local:
+            cure = "Set job.root to a file system that all hosts share, or to s3:// or gs://."
+            self.problem(host, "storage", f"{cause}: that path is on another disk.", cure)
+        else:
+            cure = "Give it the same endpoint and credentials as the driver."
+            self.problem(host, "storage", f"{cause}: it reaches another server.", cure)
+
+    def data(self, field: str, found: Mapping[Host, Mapping[str, Any]]) -> None:
+        """The hosts that differ from most are named. In a tie, those with fewer examples are."""
+        counts = Counter(tuple(each.values()) for each in found.values())
+
+        def standing(host: Host) -> tuple[int, int]:
+            return counts[tuple(found[host].values())], found[host]["examples"] or 0
+
+        usual = max(found, key=standing, default=None)
+        for host, each in found.items():
+            self.hosts[host]["data"][field] = each
+            if usual is None or each == found[usual]:
+                continue
+            here, there = each["examples"], found[usual]["examples"]
+            if here != there:
+                cause = f"{field} has {here} examples here, and {there} for {self.name(usual)}."
+                self.problem(host, "data", f"{cause} A file is missing or differs.")
+            else:
+                cause = f"The examples of {field} differ from those of {self.name(usual)}."
+                cure = f"{CURES['data']} If the source draws random numbers, seed them by index."
+                self.problem(host, "data", cause, cure)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"hosts": list(self.hosts.values()), "problems": self.problems}

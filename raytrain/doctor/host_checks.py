@@ -1,0 +1,135 @@
+"""The checks that need no devices. Each runs on a host, and returns what it found."""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import psutil
+
+from raytrain.config.root import Config
+from raytrain.driver import vitals
+from raytrain.driver.worker import set_environment
+from raytrain.run.probe import check_probe, probe_folder
+from raytrain.run.storage import Location
+
+STORAGE_BYTES = 32 * 2**20
+SAMPLED_EXAMPLES = 128
+_ENDLESS_SAMPLED_FROM = 2**20
+
+_job: dict[str, Config] = {}
+
+
+def versions_check() -> Callable[[Mapping[str, str]], dict[str, str]]:
+    """The check of versions, as a function that is sent whole and needs no raytrain on the host."""
+
+    def versions(environment: Mapping[str, str]) -> dict[str, str]:
+        import hashlib
+        import importlib
+        import os
+        import pathlib
+        import platform
+
+        os.environ.update(environment)
+        found = {"python": platform.python_version()}
+        for name in ("jax", "jaxlib", "raytrain"):
+            try:
+                module = importlib.import_module(name)
+                found[name] = module.__version__
+            except Exception as error:
+                found[name] = f"none ({error})"
+                continue
+            if name == "raytrain":  # Two commits may have one version number.
+                files = sorted(pathlib.Path(module.__path__[0]).rglob("*.py"))
+                digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
+                found[name] += f"+{digest.hexdigest()[:8]}"
+        return found
+
+    return versions
+
+
+def load_job(code: bytes, config: bytes, directory: str, environment: Mapping[str, str]) -> None:
+    """Load the job as a worker does, for the checks that follow."""
+    set_environment(environment)
+    with contextlib.suppress(OSError):
+        os.chdir(directory)
+    pickle.loads(code).install()
+    _job["config"] = pickle.loads(config)
+
+
+def clock() -> float:
+    return time.time()
+
+
+def free_memory() -> int:
+    return vitals.memory_limit()
+
+
+def state_size(devices_per_host: int | None) -> int:
+    """The bytes of the training state. Finding them also checks the mesh and the batch."""
+    from raytrain.train.plan import make_plan
+
+    config = _job["config"]
+    if devices_per_host:
+        config = config.override(f"cluster.devices_per_host={devices_per_host}")
+    return make_plan(config)["checkpoint_bytes"]
+
+
+def storage(location: Location, token: str | None, rank: int) -> dict[str, Any]:
+    """Whether the driver's token is there, and the bytes a second of a write and of a read.
+
+    `token` is None if the driver could leave none.
+    """
+    folder = probe_folder(location, token or f"doctor-{os.getpid()}")
+    if token and not (folder / "driver").exists():
+        return {"shared": False}
+    data = np.random.default_rng(rank).bytes(STORAGE_BYTES)
+    file = folder / f"{rank}.speed"
+    began = time.monotonic()
+    file.write_bytes(data)
+    written = time.monotonic()
+    try:
+        if file.read_bytes() != data:
+            raise OSError(f"{file} was read back with other bytes than were written.")
+        read = time.monotonic()
+    finally:
+        (file if token else folder).delete()
+    if token:
+        check_probe([location], token, rank)
+    return {
+        "shared": True,
+        "write_bytes_per_second": STORAGE_BYTES / (written - began),
+        "read_bytes_per_second": STORAGE_BYTES / (read - written),
+    }
+
+
+def data(field: str) -> dict[str, Any]:
+    """The number of examples in the source at `field`, and a digest of some, evenly spaced."""
+    import jax
+
+    from raytrain.data import batches
+    from raytrain.data.base import is_endless
+    from raytrain.data.loader import open_source
+    from raytrain.data.mixture import parts_of
+
+    digest, sizes = hashlib.sha256(), []
+    for part in parts_of(open_source(getattr(_job["config"], field), field)):
+        sizes.append(None if is_endless(part.source) else len(part.source))
+        last = (sizes[-1] or _ENDLESS_SAMPLED_FROM) - 1
+        indices = np.unique(np.linspace(0, last, SAMPLED_EXAMPLES).astype(np.int64))
+        for leaf in jax.tree.leaves(batches.read(part.source, indices, field)):
+            digest.update(np.ascontiguousarray(leaf).tobytes())
+    examples = None if None in sizes else sum(filter(None, sizes))
+    return {"examples": examples, "digest": digest.hexdigest()[:16]}
+
+
+def await_exit(pid: int) -> None:
+    """Return when a killed process has let go of the devices."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        while not vitals.is_gone(process):
+            time.sleep(0.02)

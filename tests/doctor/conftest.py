@@ -1,0 +1,1 @@
+from tests.clusters import cluster, head  # noqa: F401
