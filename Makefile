@@ -5,6 +5,7 @@
 #   make test      all tests but those that download or need PyTorch or a browser
 #   make external  those tests; .ci/run shows what to install for them
 #   make accelerator-test  check raytrain on this machine's GPU or TPU; see docs/accelerators.md
+#   make extras EXTRAS=tpu,cuda  add extras to the environment, at their pinned versions
 #   make lint      ruff, mypy and import-linter
 #   make pins      renew the pinned versions for this Python
 
@@ -23,7 +24,7 @@ UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
 install = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python $(PINS:%=-c %) $(1) \
 	|| $(BIN)/python -m pip install --quiet $(PINS:%=-c %) $(1)
 
-.PHONY: demo quick test external lint env pins
+.PHONY: demo quick test external lint env extras pins
 
 demo: $(VENV)/.runtime
 	$(BIN)/raytrain launch jobs/gpt.py $(ARGS)
@@ -54,6 +55,9 @@ lint: env
 	$(BIN)/lint-imports
 
 env: $(VENV)/.development
+
+extras: env
+	$(call install,-e ".[$(EXTRAS)]")
 
 pins: $(BIN)/uv
 	$(UV) pip compile --quiet --upgrade --no-header --no-annotate --python $(BIN)/python \

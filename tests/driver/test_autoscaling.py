@@ -88,7 +88,7 @@ def test_a_transformer_learns_text_on_a_slice_from_zero_through_the_slices_loss(
     job = (CLUSTER_FILES.parent / "jobs/gpt.py").read_text()
     with submitted(scaling, tmp_path, job, *overrides) as run:
         before = run.next_attempt(hosts=2, steps=16)
-        eventually(lambda: read_status(run.run_dir)["checkpoint"] == 10)
+        eventually(lambda: read_status(run.run_dir)["checkpoints"] == [10])
         for host in before:
             ray_internals.drain_node(scaling.address, host["node"], 1, "a test")
         eventually(lambda: run.events("waiting")[1:] or len(worker_nodes()) > 2)

@@ -1,5 +1,6 @@
 """`raytrain plan --compile`. The external tests need the extras `tpu` and `cuda`."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -32,6 +33,10 @@ REFUSAL = (
     "Used 16.50G of 15.75G hbm. Exceeded hbm capacity by 768.00M."
 )
 
+needs_libtpu = pytest.mark.skipif(
+    not importlib.util.find_spec("libtpu"), reason="libtpu is not installed: make extras EXTRAS=tpu"
+)
+
 
 def gpus(kind, hosts=2):
     fields = "accelerator=gpu", f"accelerator_type={kind}", f"hosts={hosts}", "devices_per_host=2"
@@ -42,15 +47,18 @@ def tpus(kind, shape):
     return [f"cluster.accelerator_type={kind}", f"cluster.topology={shape}"]
 
 
-def compiled_plan(*overrides):
+V5E = pytest.param(tpus("v5e", "2x2"), id="v5e", marks=needs_libtpu)
+
+
+def compiled_plan(*overrides, sizes=SMALL):
     command = [sys.executable, "-m", "raytrain", "plan", JOB, "--compile", "--json"]
-    done = subprocess.run([*command, *SMALL, *overrides], capture_output=True, text=True)
+    done = subprocess.run([*command, *sizes, *overrides], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
 @pytest.mark.external
-@pytest.mark.parametrize("devices", [tpus("v5e", "2x2"), gpus("H100")], ids=["v5e", "H100"])
+@pytest.mark.parametrize("devices", [V5E, pytest.param(gpus("H100"), id="H100")])
 def test_a_small_model_compiles(devices):
     result = compiled_plan(*devices)
     compiled, memory = result["compiled"], result["bytes_per_device"]
@@ -65,7 +73,7 @@ def test_a_small_model_compiles(devices):
 
 
 @pytest.mark.external
-@pytest.mark.parametrize("devices", [tpus("v5e", "2x2"), gpus("L4")], ids=["v5e", "L4"])
+@pytest.mark.parametrize("devices", [V5E, pytest.param(gpus("L4"), id="L4")])
 def test_a_step_that_needs_too_much_does_not_fit(devices):
     result = compiled_plan(*devices, "model.vocab_size=262144", "dataloader_train.batch_size=512")
     assert result["fits"] is False
@@ -73,12 +81,24 @@ def test_a_step_that_needs_too_much_does_not_fit(devices):
 
 
 @pytest.mark.external
+@needs_libtpu
+@pytest.mark.parametrize("tensor", [1, 4])
+def test_the_8b_job_fits_its_slice(tensor):
+    result = compiled_plan(f"model_parallel.tensor={tensor}", sizes=())
+    assert result["fits"] is True
+    peak = result["compiled"]["peak_bytes"]
+    assert result["bytes_per_device"]["total"] == pytest.approx(peak, rel=0.3)
+
+
+@pytest.mark.external
+@needs_libtpu
 def test_two_slices_compile():
     result = compiled_plan(*tpus("v6e", "2x2"), "cluster.slices=2", "model_parallel.data=2")
     assert (result["devices"], result["fits"]) == (8, True)
 
 
 @pytest.mark.external
+@needs_libtpu
 @pytest.mark.parametrize("version", TPU_TOPOLOGIES)
 def test_libtpu_describes_each_generation(version):
     code = (
