@@ -1,6 +1,7 @@
 """Ray clusters of several nodes on this machine. Import the fixtures that a test module needs."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -21,7 +22,18 @@ def initialize():
 
     register_backend_factory("cpu", busy, fail_quietly=False)
 """
-"""A JAX plugin, for a node's `jax_plugins` folder, whose backend fails to start."""
+
+
+def first_on_path(folder):
+    """The environment of a node that imports from this folder first."""
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+
+
+def with_busy_chips(folder):
+    """The environment of a node with a JAX plugin whose backend fails to start."""
+    (folder / "jax_plugins").mkdir(parents=True)
+    (folder / "jax_plugins/busy_chips.py").write_text(BUSY_CHIPS)
+    return first_on_path(folder)
 
 
 def eventually(condition, seconds=180, every=0.05):

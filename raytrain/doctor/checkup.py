@@ -103,8 +103,10 @@ class _Checkup:
     def _check_memory(self, hosts: Sequence[Host]) -> None:
         devices = self._site.hosts[0].devices
         free = self._on_each(hosts, "memory", host_checks.free_memory)
-        # Planning opens the data again, so it is for a host whose data opened.
-        planners = [host for host in free if self._findings.hosts[host]["data"]][:1]
+        # Planning opens the data and starts JAX again, so it is for the host most likely to manage.
+        rows = self._findings.hosts
+        opened = (host for host in free if rows[host]["data"])
+        planners = sorted(opened, key=lambda host: not rows[host]["devices"])[:1]
         for size in self._on_each(planners, "job", host_checks.state_size, devices).values():
             for host, amount in free.items():
                 self._findings.memory(host, amount, size, self._config.recovery)

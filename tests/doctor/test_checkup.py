@@ -1,7 +1,6 @@
 """`raytrain doctor` on real Ray nodes, healthy and not."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 
 import raytrain as rt
 from raytrain.driver.local_cluster import slice_nodes
-from tests.clusters import BUSY_CHIPS, eventually, live_groups
+from tests.clusters import eventually, first_on_path, live_groups, with_busy_chips
 from tests.servers import faulty_proxy, s3_server
 
 pytestmark = pytest.mark.slow
@@ -41,10 +40,6 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def first_on_path(folder):
-    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
-
-
 def test_a_healthy_slice_passes_and_the_run_is_left_as_it_was(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("DATA", write_data(tmp_path / "data"))
     root = f"job.root={tmp_path}/runs"
@@ -69,8 +64,6 @@ def test_a_healthy_slice_passes_and_the_run_is_left_as_it_was(cluster, tmp_path,
 @pytest.mark.skipif(sys.platform != "linux", reason="Another disk is made with /proc.")
 def test_each_fault_is_named_with_its_host_and_hides_no_other(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("DATA", write_data(tmp_path / "data"))
-    (tmp_path / "busy/jax_plugins").mkdir(parents=True)
-    (tmp_path / "busy/jax_plugins/busy_chips.py").write_text(BUSY_CHIPS)
     shutil.copytree(Path(rt.__file__).parent, tmp_path / "old/raytrain")
     (tmp_path / "old/raytrain/doctor/host_checks.py").unlink()
     (tmp_path / "elsewhere").mkdir()
@@ -80,7 +73,7 @@ def test_each_fault_is_named_with_its_host_and_hides_no_other(cluster, tmp_path,
         monkeypatch.chdir(tmp_path / "elsewhere")
         other_disk = cluster.add_node(env={"DATA": write_data(tmp_path / "less", "a")})
         monkeypatch.chdir(tmp_path)
-        settings = first_on_path(tmp_path / "busy"), first_on_path(tmp_path / "old"), {}
+        settings = with_busy_chips(tmp_path / "busy"), first_on_path(tmp_path / "old"), {}
         busy, old, well = cluster.add_nodes([{"env": each} for each in settings])
         store = "checkpoint.save_to_object_store"
         report = doctor(

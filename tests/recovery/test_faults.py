@@ -2,11 +2,10 @@
 
 import json
 import math
-import os
 
 import pytest
 
-from tests.clusters import BUSY_CHIPS, eventually
+from tests.clusters import eventually, with_busy_chips
 from tests.recovery.runs import END, is_gone, node_of
 
 pytestmark = pytest.mark.slow
@@ -95,11 +94,8 @@ def test_a_node_that_keeps_failing_is_excluded(new_run, nodes, reference):
 
 
 def test_a_node_whose_devices_do_not_start_is_excluded(new_run, nodes, reference, tmp_path):
-    (tmp_path / "jax_plugins").mkdir()
-    (tmp_path / "jax_plugins/busy_chips.py").write_text(BUSY_CHIPS)
     nodes.kill_node(nodes.nodes[0])
-    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    bad = nodes.add_node(env={"PYTHONPATH": path})
+    bad = nodes.add_node(env=with_busy_chips(tmp_path / "busy"))
     run = new_run().start("recovery.max_node_failures=1")
     run.finish().assert_identical(reference)
     nodes.kill_node(bad)
