@@ -73,6 +73,7 @@ def test_what_does_not_fit_is_said_with_the_tensors_left_replicated():
     ],
 )
 def test_the_estimate_is_near_the_peak_that_xla_compiled(case, xla_gibibytes):
+    """The v5e's peaks are those of the step at 40f67cc, with libtpu 0.0.53.3."""
     plan = make_plan(rt.load_config(JOBS / "llama_8b.py", CASES[case]))
     assert plan["bytes_per_device"]["total"] / 2**30 == pytest.approx(xla_gibibytes, rel=0.3)
     assert plan["fits"]
