@@ -145,7 +145,8 @@ class Fault:
 
     "stall": no answer until the proxy heals. "reset": the connection closes. "lose answer": the
     server acts, and then the connection closes. "flip": one bit of the answer is changed.
-    "trickle": the answer comes at one byte every tenth of a second.
+    "trickle": the answer comes at one byte every tenth of a second. "cut": the connection closes
+    halfway through the answer's body. "garble": the answer is not HTTP.
     """
 
     action: int | str
@@ -252,7 +253,8 @@ class _Forward(http.server.BaseHTTPRequestHandler):
             upstream.request(self.command, self.path, body, headers)
             response = upstream.getresponse()
             answer = bytearray(response.read())
-        if action == "lose answer":
+        if action in ("lose answer", "garble"):
+            self.wfile.write(b"nonsense\r\n\r\n" * (action == "garble"))
             self.close_connection = True
             return None
         if action == "flip" and answer:
@@ -262,6 +264,9 @@ class _Forward(http.server.BaseHTTPRequestHandler):
             headers["content-length"] = len(answer)
         for name in ("connection", "transfer-encoding"):
             headers.pop(name, None)
+        if action == "cut":
+            self.close_connection = True
+            del answer[len(answer) // 2 :]
         if action == "trickle":
             self.answer(response.status, headers, b"")
             for byte in answer:

@@ -174,6 +174,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _response(error: BaseException) -> tuple[int | None, str | None]:
     """The HTTP status and S3 error code behind an exception."""
+    classes = {base.__name__ for cause in _causes(error) for base in type(cause).__mro__}
+    if "HttpProcessingError" in classes:  # aiohttp gives 400 to an answer that it cannot parse.
+        return None, None
     for cause in _causes(error):
         if isinstance(response := getattr(cause, "response", None), dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")

@@ -21,11 +21,16 @@ class Console:
         self._bar: Progress | None = None
         self._may_draw = self._stream.isatty()
         self._incidents: dict[Any, dict[str, Any]] = {}
-        self._awaits_storage = False
+        self._awaits_storage = self._has_said_so = False
 
     def show(self, kind: str, fields: Mapping[str, Any]) -> None:
         """Draw an event, if it is one that a person wants to see."""
         with self._lock:
+            # A wait also ends when it times out, so only what follows shows that storage is back.
+            goes_on = kind in ("progress", "restored", "end") and fields.get("state") != "failed"
+            if goes_on and self._has_said_so and not self._awaits_storage:
+                self._has_said_so = False
+                self.print("No longer waiting for storage.")
             if kind == "progress":
                 self._progress(fields)
             elif line := self._describe(kind, fields):
@@ -108,11 +113,10 @@ class Console:
         return None
 
     def _describe_storage_wait(self, fields: Mapping[str, Any]) -> str | None:
-        was_waiting, self._awaits_storage = self._awaits_storage, bool(fields.get("reason"))
-        if self._awaits_storage == was_waiting:
+        self._awaits_storage = bool(fields.get("reason"))
+        if self._has_said_so or not self._awaits_storage:
             return None
-        if was_waiting:
-            return "No longer waiting for storage."
+        self._has_said_so = True
         return f"Waiting for storage: {fields['reason']}"
 
     def _describe_incident(self, fields: Mapping[str, Any]) -> str | None:

@@ -17,9 +17,11 @@ T = TypeVar("T")
 
 RETRIES = {"max_retries": 8, "initial_delay": "0.1s", "max_delay": "8s"}
 
-# How TensorStore words the faults that may pass: of a server, and of a network file system.
+# How TensorStore words the faults that may pass: of a server, of a network file system, and of a
+# connection, unless that is about certificates.
 _PASSING = re.compile(
     r"retry attempts failed|^UNAVAILABLE|^DEADLINE_EXCEEDED|Input/output error|Stale file handle"
+    r"|CURL error (?!SSL peer|Problem with the SSL)"
 )
 
 _google_identity: str | None = None

@@ -49,7 +49,8 @@ def read_status(run: str | Location) -> dict[str, Any]:
     except StorageUnavailable as error:
         raise StorageUnavailable(
             f"{error} If the run is live, it waits for its storage for recovery.storage_timeout. "
-            "Its console, and this command on its driver's machine, show that."
+            "Its console, and this command on its driver's machine, show that. If it has ended, "
+            "only its console can say how."
         ) from None
 
 

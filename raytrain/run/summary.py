@@ -92,7 +92,10 @@ class Summary(BaseModel):
         self.settle()
         launch = self.launches[-1]
         launch.state, self.waiting, self.storage_wait = "dead", None, None
-        cause = "The driver ended without a last record: it was killed, or its machine was lost."
+        cause = (
+            "The driver ended without a last record: it was killed, or it lost its machine or "
+            "the run folder's storage."
+        )
         self._incident({"kind": "driver_lost", "step": self.step, "cause": cause})
 
     def _launch(self, fields: Mapping[str, Any]) -> None:

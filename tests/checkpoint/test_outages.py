@@ -140,6 +140,30 @@ def test_a_google_download_may_take_longer_than_the_limit_on_silence(gcs, monkey
         assert Location(file, {"endpoint": proxy.endpoint}).read_bytes() == b"x" * 15
 
 
+@pytest.mark.parametrize("action", ["cut", "garble", "reset"])
+@pytest.mark.parametrize("kind", ["s3", "gcs"])
+def test_an_answer_that_breaks_off_is_asked_for_again(kind, action, launch, request):
+    server = request.getfixturevalue(kind)
+    with server.environment(), servers.faulty_proxy(server.endpoint) as proxy:
+        folder = Location(server.bucket(), {"endpoint": proxy.endpoint})
+        (folder / "file").write_bytes(b"0123456789")
+        for read, expected in [
+            ((folder / "file").read_bytes, b"0123456789"),
+            (lambda: (folder / "file").read_bytes(2, 6), b"2345"),
+            (folder.list, ["file"]),
+        ]:
+            fault = proxy.inject(action, "GET", times=1)
+            assert (read(), fault.times) == (expected, 0)
+
+
+@pytest.mark.parametrize("action", ["cut", "garble"])
+def test_a_restore_reads_arrays_again_whose_answers_break_off(action, proxy, bucket, launch):
+    saver = Recording(make_config(bucket)).commit(1, state=STATE)
+    fault = proxy.inject(action, "GET", "ocdbt_data", times=8)
+    assert_same(saver.restore(STATE).items, STATE)
+    assert fault.times == 0
+
+
 @pytest.fixture
 def aws_lookup(proxy, bucket, monkeypatch, tmp_path):
     """A function that makes AWS credentials appear. Until it is called, a lookup finds none."""

@@ -172,6 +172,15 @@ def test_a_launch_that_fails_in_an_outage_does_not_wait_to_say_so(disk, tmp_path
         raise RunFailed("the cause")
 
 
+def test_a_wait_that_timed_out_is_not_said_to_be_over(tmp_path, capsys):
+    with pytest.raises(RunFailed), training(tmp_path) as session:
+        session.note_storage_wait(0, "Cannot read a.")
+        session.note_storage_wait(0, None)
+        raise RunFailed("Storage did not come back")
+    output = capsys.readouterr().out
+    assert "Waiting for storage" in output and "No longer" not in output
+
+
 def test_a_crash_log_outlives_a_failed_write(disk, tmp_path):
     with training(tmp_path, "recovery.storage_timeout=0") as session:
         disk.failing = "rank-1.log"
