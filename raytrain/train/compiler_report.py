@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from raytrain.errors import RaytrainError
+from raytrain.errors import ConfigError, RaytrainError
 from raytrain.models.attention import without_cudnn
 from raytrain.train.hlo import find_collectives
 from raytrain.train.program import Program
@@ -38,7 +38,7 @@ def compile_step(program: Program, batch: PyTree, notes: list[str]) -> dict[str,
     """
     began = time.monotonic()
     with without_cudnn() as replaced:
-        lowered = program.lower_step(batch)
+        lowered = _lower(program, batch)
     if replaced:
         mask = " cuDNN would add a mask of length x length for the segments." * any(replaced)
         notes.append(
@@ -52,6 +52,18 @@ def compile_step(program: Program, batch: PyTree, notes: list[str]) -> dict[str,
         "rematerializations": rematerializations(log),
         "seconds": round(time.monotonic() - began, 1),
     }
+
+
+def _lower(program: Program, batch: PyTree) -> jax.stages.Lowered:
+    try:
+        return program.lower_step(batch)
+    except RuntimeError as error:
+        if not str(error).startswith("Unknown backend"):
+            raise
+        raise ConfigError(
+            "The step calls back into Python, as jax.debug.print and jax.pure_callback do. JAX "
+            "compiles that only on the real devices: take the call out, or plan without --compile."
+        ) from error
 
 
 def _compile(lowered: jax.stages.Lowered, state_bytes: int, notes: list[str]) -> dict[str, Any]:

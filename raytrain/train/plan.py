@@ -1,6 +1,7 @@
 """What a job will put on each device, worked out with no cluster and no weights."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from raytrain.data.loader import open_source
 from raytrain.data.shards import TokenSource
 from raytrain.data.text import TextSource
 from raytrain.errors import ConfigError, RaytrainError
+from raytrain.models.attention import without_kernels
 from raytrain.models.lora import FrozenLinear
 from raytrain.train.activations import activation_bytes
 from raytrain.train.compiler_report import compile_step
@@ -35,11 +37,8 @@ ESTIMATES = ("gradients", "working_copies", "activations", "total")
 def make_plan(config: Config) -> dict[str, Any]:
     """The plan as JSON data. Of `bytes_per_device`, those in `estimates` are not exact."""
     notes: list[str] = []
-    cluster = config.cluster
-    devices = cluster.hosts * _devices_per_host(config, notes)
-    shape = mesh_shape(config, devices)
-    check_batch(config, shape)
-    program = Program(config, _virtual_mesh(shape))
+    program = _virtual_program(config, notes)
+    cluster, shape, devices = config.cluster, dict(program.mesh.shape), program.mesh.size
     state, items = program.abstract, program.items(program.abstract)
 
     memory: dict[str, Any] = {
@@ -105,6 +104,26 @@ def make_compiled_plan(config: Config) -> dict[str, Any]:
     needed = compiled["peak_bytes" if _is_tpu(config) else "allocated_bytes"]
     fits = not compiled["out_of_memory"] and needed <= plan["usable_bytes_per_device"]
     return {**plan, "fits": fits, "compiled": compiled}
+
+
+def check_job(config: Config, samples: Sequence[PyTree]) -> int:
+    """Raise what a launch would up to tracing its first step, and return the state's bytes.
+
+    `samples` are batches of any size, for a model that checks the values in its batches.
+    """
+    program = _virtual_program(config, [])
+    if check_values := getattr(program.skeleton.abstract_model, "check_batch", None):
+        for sample in samples:
+            check_values(sample)
+    with jax.set_mesh(program.mesh), without_kernels("blockwise"):
+        jax.eval_shape(lambda *inputs: program.step(*inputs), program.abstract, _batch(config))
+    return sum(map(_whole_bytes, jax.tree.leaves(program.items(program.abstract))))
+
+
+def _virtual_program(config: Config, notes: list[str]) -> Program:
+    shape = mesh_shape(config, config.cluster.hosts * _devices_per_host(config, notes))
+    check_batch(config, shape)
+    return Program(config, _virtual_mesh(shape))
 
 
 def _whole_bytes(leaf: Any) -> int:
@@ -217,16 +236,22 @@ def _activations(program: Program, notes: list[str]) -> int | None:
     except (RaytrainError, OSError) as error:
         notes.append(f"Activations are left out, since the data cannot be read here: {error}")
         return None
-    half = config.trainer.compute_dtype != "float32"
-    fused = _is_tpu(config) or (_is_gpu(config) and half)
     try:
-        return activation_bytes(program, batch, fused_attention=fused)
+        return activation_bytes(program, batch, fused_attention=_has_fused_attention(config))
     except (TypeError, ValueError) as error:
         if isinstance(error, RaytrainError):
             raise
         reason = str(error).partition("\n")[0]
         notes.append(f"Activations are left out: the step could not be traced: {reason}")
         return None
+
+
+def _has_fused_attention(config: Config) -> bool:
+    """Whether `auto` can pick a kernel that stores no matrix of length by length."""
+    specs = accelerators.device_specs(config.cluster.accelerator_type or "")
+    is_recent = specs is None or (specs.compute_capability or (0, 0)) >= (8, 0)
+    half = config.trainer.compute_dtype != "float32"
+    return _is_tpu(config) or (_is_gpu(config) and is_recent and half)
 
 
 def _batch(config: Config) -> PyTree:

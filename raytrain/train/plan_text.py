@@ -38,6 +38,8 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         room = f"the {_size(plan['usable_bytes_per_device'])} that JAX has on {plan['accelerator']}"
         verdict = f"it fits in {room}." if plan["fits"] else f"it does not fit in {room}. {_ADVICE}"
         lines.append(f"By {'the compiler' if 'compiled' in plan else 'this estimate'}, {verdict}")
+        if "compiled" not in plan:
+            lines.append("An estimate can be far off. --compile asks the compiler.")
     return "\n".join([*lines, *plan["notes"]])
 
 

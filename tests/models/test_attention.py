@@ -206,6 +206,12 @@ def test_what_jax_lacks_is_refused_with_the_alternatives(mechanism, platform, ba
         choose.implementation(mechanism, platform, backend)
 
 
+def test_cudnn_is_refused_on_a_gpu_that_is_too_old_even_when_it_is_only_planned():
+    x = jax.ShapeDtypeStruct((1, 8, 1, 8), jnp.bfloat16)
+    with tracing_for("Tesla T4", "gpu"), without_cudnn(), pytest.raises(ConfigError, match="A100"):
+        jax.make_jaxpr(lambda x: attention(x, x, x, mechanism="cudnn"))(x)
+
+
 def test_bad_shapes_are_refused():
     q, k, v, segments = inputs(6)
     with pytest.raises(ConfigError, match="being a multiple"):

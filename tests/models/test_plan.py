@@ -79,6 +79,19 @@ def test_the_estimate_is_near_the_peak_that_xla_compiled(case, xla_gibibytes):
     assert plan["fits"]
 
 
+@pytest.mark.slow
+def test_a_gpu_without_a_fused_kernel_stores_the_attention_scores():
+    small = [*CASES["H100"], "model.num_hidden_layers=1", "model.vocab_size=256"]
+    small += ["dataloader_train.source.length=2048"]
+    old, new = (
+        make_plan(
+            rt.load_config(JOBS / "llama_8b.py", [*small, f"cluster.accelerator_type={kind}"])
+        )
+        for kind in ("T4", "L4")
+    )
+    assert old["bytes_per_device"]["activations"] > 1.5 * new["bytes_per_device"]["activations"]
+
+
 class Wide(nnx.Module):
     def __init__(self, *, rngs):
         self.up, self.down = nnx.Linear(4, 1024, rngs=rngs), nnx.Linear(1024, 4, rngs=rngs)

@@ -128,6 +128,8 @@ def _obstacle(mechanism: str, platform: str, backend: str) -> str | None:
         return "JAX has no such kernel"
     if mechanism == "cudnn" and backend != "gpu":
         return "it needs an NVIDIA GPU"
+    if mechanism == "cudnn" and (hardware.compute_capability() or (8, 0)) < (8, 0):
+        return "it needs an A100 or a newer GPU"
     if (platform, backend) in (("pallas", "gpu"), ("triton", "tpu")):
         return f"that kernel is not written for a {backend.upper()}"
     if platform == "triton" and not importlib.util.find_spec(kernels.TRITON_MODULE):
