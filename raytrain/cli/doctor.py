@@ -1,6 +1,7 @@
 """`raytrain doctor`."""
 
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -8,13 +9,15 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli.launch import Job, Overrides
+from raytrain.cli.launch import Address, AllowChanges, Job, Overrides, Resume
 
 
 def doctor(
     job: Job,
     overrides: Overrides = None,
-    address: Annotated[str | None, typer.Option(help="The Ray cluster to join.")] = None,
+    address: Address = None,
+    resume: Resume = None,
+    allow_changes: AllowChanges = False,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds that each check may take.")] = 120,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -31,7 +34,8 @@ def doctor(
         from raytrain.doctor.checkup import examine
         from raytrain.doctor.text import report_view
 
-        report = examine(config, address, timeout, lambda text: print(text, flush=True))
+        say = functools.partial(print, flush=True)
+        report = examine(config, address, timeout, say, resume=resume, allow_changes=allow_changes)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -7,21 +7,24 @@ import typer
 
 Job = Annotated[str, typer.Argument(help="A Python file with make_config(), or a YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="a.b=value, +a.b=value or ~a.b")]
+Address = Annotated[str | None, typer.Option(help="The Ray cluster to join.")]
+Resume = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Continue this checkpoint or run in full.")
+]
+AllowChanges = Annotated[
+    bool,
+    typer.Option(
+        "--allow-changes", help="Resume though the model, optimizer, data or seed changed."
+    ),
+]
 
 
 def launch(
     job: Job,
     overrides: Overrides = None,
-    address: Annotated[str | None, typer.Option(help="The Ray cluster to join.")] = None,
-    resume: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Continue this checkpoint or run in full.")
-    ] = None,
-    allow_changes: Annotated[
-        bool,
-        typer.Option(
-            "--allow-changes", help="Resume though the model, optimizer, data or seed changed."
-        ),
-    ] = False,
+    address: Address = None,
+    resume: Resume = None,
+    allow_changes: AllowChanges = False,
     local: Annotated[
         bool, typer.Option("--local", help="Train in this process, without Ray.")
     ] = False,

@@ -1,13 +1,12 @@
 """Runs the checks on a job's hosts, in an order in which one fault does not hide another."""
 
 import contextlib
+import functools
 import os
 import pickle
-import queue
-import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,15 @@ from typing import Any
 from raytrain.config.code import CodeBundle, dump_config
 from raytrain.config.root import Config
 from raytrain.doctor import device_checks, host_checks
-from raytrain.doctor.findings import CURES, Findings
+from raytrain.doctor.examiner import Examiner
+from raytrain.doctor.findings import Findings
 from raytrain.driver.connect import connect, prepare_environment
 from raytrain.driver.hosts import Host, attempt_environments
-from raytrain.driver.inspectors import Failure, Inspectors, Site, take_hosts
-from raytrain.errors import ConfigError, RaytrainError
+from raytrain.driver.inspectors import Inspectors, Site, take_hosts
+from raytrain.errors import ConfigError
 from raytrain.run.checkpoints import checkpoints_location
 from raytrain.run.probe import probe_folder
+from raytrain.run.resume import check_launch
 from raytrain.run.storage import Location
 
 WAIT_SECONDS = 1800.0
@@ -29,7 +30,13 @@ WAIT_SECONDS = 1800.0
 
 
 def examine(
-    config: Config, address: str | None, seconds: float, say: Callable[[str], None]
+    config: Config,
+    address: str | None,
+    seconds: float,
+    say: Callable[[str], None],
+    *,
+    resume: str | None = None,
+    allow_changes: bool = False,
 ) -> dict[str, Any]:
     """The report as JSON data. Each check has `seconds`, and `say` is told of the progress."""
     prepare_environment(address)
@@ -43,46 +50,34 @@ def examine(
             findings.problem(None, "hosts", str(error))
             return findings.as_json()
         inspectors = stack.enter_context(site.without_devices())
-        return _Checkup(config, site, inspectors, seconds).run(job, say)
+        checkup = _Checkup(config, site, Examiner(site, inspectors, seconds))
+        return checkup.run(job, lambda: check_launch(config, resume, allow_changes), say)
 
 
 class _Checkup:
-    def __init__(self, config: Config, site: Site, inspectors: Inspectors, seconds: float) -> None:
-        self._config, self._site, self._seconds = config, site, seconds
-        self._inspectors = inspectors
-        self._findings = Findings(site.hosts)
+    def __init__(self, config: Config, site: Site, examiner: Examiner) -> None:
+        self._config, self._site, self._examiner = config, site, examiner
+        self._findings, self._seconds = examiner.findings, examiner.seconds
+        self._on_each, self._passed = examiner.on_each, examiner.passed
         self._on_cpu = {**config.cluster.env, "JAX_PLATFORMS": "cpu"}
 
-    def run(self, job: Sequence[Any], say: Callable[[str], None]) -> dict[str, Any]:
+    def run(
+        self, job: Sequence[Any], check_start: Callable[[], None], say: Callable[[str], None]
+    ) -> dict[str, Any]:
         say(f"Checking the versions and clocks of {len(self._site.hosts)} host(s).")
         hosts = self._check_versions()
         self._check_clocks(hosts)
+        free = self._on_each(hosts, "memory", host_checks.free_memory)
         say("Checking the devices.")
         self._check_devices(hosts)
         say("Checking the storage.")
-        self._check_storage("run_folder", Location(self._config.job.run_dir), hosts)
-        self._check_storage("checkpoints", checkpoints_location(self._config), hosts)
-        say("Checking the data and the memory.")
-        loaded = list(self._on_each(hosts, "job", host_checks.load_job, *job, self._on_cpu))
-        for field in ("dataloader_train", "dataloader_val"):
-            if getattr(self._config, field) is not None:
-                self._findings.data(field, self._on_each(loaded, "data", host_checks.data, field))
-        self._check_memory(loaded)
+        if self._check_storage(hosts):
+            self._examiner.on_driver("start", check_start)
+        say("Checking the data and the job.")
+        if (size := self._check_job(hosts, job)) is not None:
+            for host, amount in free.items():
+                self._findings.memory(host, amount, size, self._config.recovery)
         return self._findings.as_json()
-
-    def _passed(self, check: str, results: Mapping[Host, Any]) -> dict[Host, Any]:
-        """The results that are no failures. Those become problems."""
-        for host, result in results.items():
-            if isinstance(result, Failure):
-                slow = " If it is only slow, raise --timeout." * (result.kind == "hang")
-                self._findings.problem(host, check, result.cause, CURES[check] + slow)
-        return {host: each for host, each in results.items() if not isinstance(each, Failure)}
-
-    def _on_each(
-        self, hosts: Sequence[Host], check: str, function: Callable[..., Any], *arguments: Any
-    ) -> dict[Host, Any]:
-        calls = dict.fromkeys(hosts, arguments)
-        return self._passed(check, self._inspectors.call(function, calls, self._seconds))
 
     def _check_versions(self) -> list[Host]:
         """Returns the hosts with this very raytrain, which the other checks are part of."""
@@ -91,7 +86,9 @@ class _Checkup:
         found = self._on_each(self._site.hosts, "versions", versions, self._on_cpu)
         for host, theirs in found.items():
             self._findings.versions(host, theirs, ours)
-        return [host for host, theirs in found.items() if theirs["raytrain"] == ours["raytrain"]]
+        alike = [host for host, theirs in found.items() if theirs["raytrain"] == ours["raytrain"]]
+        self._examiner.keep_evidence(alike)
+        return alike
 
     def _check_clocks(self, hosts: Sequence[Host]) -> None:
         for host in self._on_each(hosts, "clock", host_checks.clock):  # The first call imports.
@@ -100,23 +97,42 @@ class _Checkup:
                 doubt = (time.time() - asked) / 2
                 self._findings.clock(host, theirs - asked - doubt, doubt)
 
-    def _check_memory(self, hosts: Sequence[Host]) -> None:
-        devices = self._site.hosts[0].devices
-        free = self._on_each(hosts, "memory", host_checks.free_memory)
-        # Planning opens the data and starts JAX again, so it is for the host most likely to manage.
+    def _check_job(self, hosts: Sequence[Host], job: Sequence[Any]) -> int | None:
+        """Check the data on every host and the step on one. Returns the state's bytes."""
+        loaded = self._on_each(hosts, "job", host_checks.load_job, *job, self._on_cpu)
+        for field in host_checks.data_sections(self._config):
+            found = self._on_each(loaded, "data", host_checks.data, field, about=field)
+            self._findings.data(field, found)
+        # Tracing opens the data and starts JAX again, so it is for the host most likely to manage.
         rows = self._findings.hosts
-        opened = (host for host in free if rows[host]["data"])
-        planners = sorted(opened, key=lambda host: not rows[host]["devices"])[:1]
-        for size in self._on_each(planners, "job", host_checks.state_size, devices).values():
-            for host, amount in free.items():
-                self._findings.memory(host, amount, size, self._config.recovery)
+        opened = (
+            h
+            for h in loaded
+            if "dataloader_train" in rows[h]["data"] and h not in self._examiner.gone
+        )
+        best = sorted(opened, key=lambda host: not rows[host]["devices"])[:1]
+        sizes = self._on_each(best, "job", host_checks.state_size, self._site.hosts[0].devices)
+        return next(iter(sizes.values()), None)
 
-    def _check_storage(self, name: str, location: Location, hosts: Sequence[Host]) -> None:
+    def _check_storage(self, hosts: Sequence[Host]) -> bool:
+        """Whether the driver can use the run folder and the checkpoints' folder."""
+        run, checkpoints = Location(self._config.job.run_dir), checkpoints_location(self._config)
+        driver_can, able = self._check_place("run_folder", run, hosts)
+        if checkpoints.parent != run:
+            return self._check_place("checkpoints", checkpoints, hosts)[0] and driver_can
+        # Inside the run folder, a fault that has been found would only be found again.
+        return driver_can and self._check_place("checkpoints", checkpoints, able)[0]
+
+    def _check_place(
+        self, name: str, location: Location, hosts: Sequence[Host]
+    ) -> tuple[bool, list[Host]]:
+        """Whether the driver can use it, and the hosts that can."""
         with self._token(location) as token:
             calls = {h: (location, token, self._findings.hosts[h]["rank"]) for h in hosts}
-            results = self._inspectors.call(host_checks.storage, calls, self._seconds)
-        for host, found in self._passed("storage", results).items():
+            results = self._passed("storage", self._examiner.ask(host_checks.storage, calls))
+        for host, found in results.items():
             self._findings.storage(host, name, str(location), location.is_local, found)
+        return token is not None, [host for host, found in results.items() if found["shared"]]
 
     @contextlib.contextmanager
     def _token(self, location: Location) -> Iterator[str | None]:
@@ -126,36 +142,17 @@ class _Checkup:
         above = Path(folder.url).parents if location.is_local else ()
         made = [path for path in above if not path.exists()]
         try:
-            is_written = self._on_driver(lambda: (folder / "driver").write_bytes(token.encode()))
+            write = functools.partial((folder / "driver").write_bytes, token.encode())
+            is_written = self._examiner.on_driver("storage", write)
             try:
                 yield token if is_written else None
             finally:
                 if is_written:
-                    self._on_driver(folder.delete)
+                    self._examiner.on_driver("storage", folder.delete)
         finally:
             for path in made:
                 with contextlib.suppress(OSError):
                     path.rmdir()
-
-    def _on_driver(self, use_storage: Callable[[], None]) -> bool:
-        """Whether it worked within the deadline. If not, that is a problem."""
-        errors: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-
-        def attempt() -> None:
-            try:
-                use_storage()
-                errors.put(None)
-            except (RaytrainError, OSError) as error:
-                errors.put(str(error))
-
-        threading.Thread(target=attempt, daemon=True).start()
-        try:
-            cause = errors.get(timeout=self._seconds)
-        except queue.Empty:
-            cause = f"The storage did not answer within {self._seconds:g} s."
-        if cause:
-            self._findings.problem(None, "storage", cause)
-        return not cause
 
     def _check_devices(self, hosts: Sequence[Host]) -> None:
         """First each host or slice by itself, so that the one at fault is known. Then together."""
@@ -190,6 +187,7 @@ class _Checkup:
         # Several groups may share a node, and so cannot all have the one port.
         pinned = cluster.coordinator_port if len(groups) == 1 else None
         with self._site.with_devices(hosts) as inspectors:
+            self._examiner.keep_evidence(hosts, inspectors)
             calls = {h: (h, dict(cluster.env), pinned if h is hosts[0] else None) for h in hosts}
             ready = self._passed(
                 check, inspectors.call(device_checks.prepare, calls, self._seconds)
@@ -203,4 +201,4 @@ class _Checkup:
             results = inspectors.call(device_checks.start, starts, self._seconds, groups=groups)
             yield inspectors, self._passed(check, results)
         pids = {host: (pid,) for host, (pid, _) in ready.items()}
-        self._inspectors.call(host_checks.await_exit, pids, self._seconds)
+        self._examiner.ask(host_checks.await_exit, pids)

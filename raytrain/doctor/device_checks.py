@@ -14,6 +14,7 @@ from raytrain.driver.devices import wait_for_devices, worker_environment
 from raytrain.driver.hosts import Host
 from raytrain.driver.inspectors import Failure
 from raytrain.driver.worker import set_environment
+from raytrain.errors import RaytrainError
 
 ACCELERATOR_BYTES = 256 * 2**20
 """What each device adds to an all-reduce: enough that bandwidth counts, and not latency."""
@@ -32,9 +33,14 @@ def _classified(check: Callable[..., Any]) -> Callable[..., Any]:
             from raytrain.train.failures import describe_failure
 
             failure = describe_failure(error)
-            return Failure(failure["cause"], failure["kind"])
+            return Failure(failure["cause"], failure["kind"], _own_class(error))
 
     return guarded
+
+
+def _own_class(error: Exception) -> type[Exception]:
+    """The error's class if it is raytrain's. A runtime's may not survive pickling."""
+    return type(error) if isinstance(error, RaytrainError) else Exception
 
 
 def prepare(host: Host, env: Mapping[str, str], port: int | None) -> tuple[int, int]:

@@ -6,26 +6,12 @@ from typing import Any
 
 from raytrain.checkpoint import snapshot_memory
 from raytrain.config.recovery import RecoveryConfig
+from raytrain.doctor import cures
 from raytrain.driver.hosts import Host
 from raytrain.run import wording
 
 CLOCK_SECONDS = 5.0
 """Further apart than this, a preemption's deadline and the times in the logs mislead."""
-
-CURES = {
-    "hosts": "See `ray status` and the autoscaler's log, or change the job's `cluster` section.",
-    "versions": "Run the head and every worker from one image.",
-    "job": "Install what the job imports on every host, and see that `raytrain plan` passes.",
-    "devices": "End whatever holds the devices, mend the driver, or replace the node.",
-    "collective": (
-        "Let the hosts reach each other on all ports, and check NCCL's or libtpu's settings in "
-        "cluster.env. If one host alone is named, replace it."
-    ),
-    "storage": "Let this machine's identity read, write and delete there, or choose another place.",
-    "data": "Put the same files at the same path on every host, or read them from a bucket.",
-    "memory": "Give the hosts more memory, use more hosts, or set recovery.snapshot_budget=0.",
-    "clock": "Run a time service, such as chrony, on the node and on the head.",
-}
 
 
 class Findings:
@@ -59,7 +45,7 @@ class Findings:
                 "node": host.node_id if host else None,
                 "check": check,
                 "cause": cause,
-                "cure": cure or CURES[check],
+                "cure": cure or cures.BY_CHECK[check],
             }
         )
 
@@ -133,7 +119,7 @@ class Findings:
                 self.problem(host, "data", f"{cause} A file is missing or differs.")
             else:
                 cause = f"The examples of {field} differ from those of {self.name(usual)}."
-                cure = f"{CURES['data']} If the source draws random numbers, seed them by index."
+                cure = f"{cures.BY_CHECK['data']} Seed any random numbers by the index."
                 self.problem(host, "data", cause, cure)
 
     def as_json(self) -> dict[str, Any]:

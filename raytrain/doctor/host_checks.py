@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from raytrain.config.data import DataConfig
 from raytrain.config.root import Config
 from raytrain.driver import vitals
 from raytrain.driver.worker import set_environment
@@ -22,6 +23,7 @@ SAMPLED_EXAMPLES = 128
 _ENDLESS_SAMPLED_FROM = 2**20
 
 _job: dict[str, Config] = {}
+_samples: list[Any] = []
 
 
 def versions_check() -> Callable[[Mapping[str, str]], dict[str, str]]:
@@ -70,13 +72,13 @@ def free_memory() -> int:
 
 
 def state_size(devices_per_host: int | None) -> int:
-    """The bytes of the training state. Finding them also checks the mesh and the batch."""
-    from raytrain.train.plan import make_plan
+    """The bytes of the training state, once the step has been traced on the sampled data."""
+    from raytrain.train.plan import check_job
 
     config = _job["config"]
     if devices_per_host:
         config = config.override(f"cluster.devices_per_host={devices_per_host}")
-    return make_plan(config)["checkpoint_bytes"]
+    return check_job(config, _samples)
 
 
 def storage(location: Location, token: str | None, rank: int) -> dict[str, Any]:
@@ -107,6 +109,13 @@ def storage(location: Location, token: str | None, rank: int) -> dict[str, Any]:
     }
 
 
+def data_sections(config: Config) -> dict[str, DataConfig]:
+    """The data that a launch would open, by the name of its field."""
+    validation = config.validation_sets if config.trainer.run_validation else {}
+    fields = {f"dataloader_{name}".replace("/", "."): each for name, each in validation.items()}
+    return {"dataloader_train": config.dataloader_train, **fields}
+
+
 def data(field: str) -> dict[str, Any]:
     """The number of examples in the source at `field`, and a digest of some, evenly spaced."""
     import jax
@@ -117,11 +126,12 @@ def data(field: str) -> dict[str, Any]:
     from raytrain.data.mixture import parts_of
 
     digest, sizes = hashlib.sha256(), []
-    for part in parts_of(open_source(getattr(_job["config"], field), field)):
+    for part in parts_of(open_source(data_sections(_job["config"])[field], field)):
         sizes.append(None if is_endless(part.source) else len(part.source))
         last = (sizes[-1] or _ENDLESS_SAMPLED_FROM) - 1
         indices = np.unique(np.linspace(0, last, SAMPLED_EXAMPLES).astype(np.int64))
-        for leaf in jax.tree.leaves(batches.read(part.source, indices, field)):
+        _samples.append(sample := batches.read(part.source, indices, field))
+        for leaf in jax.tree.leaves(sample):
             digest.update(np.ascontiguousarray(leaf).tobytes())
     examples = None if None in sizes else sum(filter(None, sizes))
     return {"examples": examples, "digest": digest.hexdigest()[:16]}

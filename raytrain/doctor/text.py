@@ -1,5 +1,6 @@
 """The doctor's report, for a terminal."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -30,13 +31,14 @@ def report_view(report: Mapping[str, Any]) -> RenderableType:
     table = Table(*_COLUMNS, box=None, pad_edge=False)
     for host in report["hosts"]:
         table.add_row(*(Text(cell or "-") for cell in _row(host)))
-    alike = defaultdict(list)
+    alike: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
     for problem in report["problems"]:
-        alike[problem["check"], problem["cause"], problem["cure"]].append(problem["host"])
+        alike[problem["check"], problem["cause"], problem["cure"]][problem["host"]] = None
     lines = []
     for (check, cause, cure), hosts in alike.items():
         more = f" and {len(hosts) - NAMED_HOSTS} more" * (len(hosts) > NAMED_HOSTS)
-        lines += ["", f"{check}: {', '.join(hosts[:NAMED_HOSTS])}{more}", f"  {cause}", f"  {cure}"]
+        names = ", ".join(list(hosts)[:NAMED_HOSTS])
+        lines += ["", f"{check}: {names}{more}", textwrap.indent(cause, "  "), f"  {cure}"]
     lines += ["", f"{wording.count(len(alike), 'problem')}." if alike else "No problems."]
     text = Text(wording.printable("\n".join(lines)))
     return Group(table, text) if report["hosts"] else text

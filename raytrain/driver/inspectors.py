@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrain.config.cluster import ClusterConfig
 from raytrain.driver.hosts import Host
 from raytrain.driver.placement import Pool
-from raytrain.errors import ConfigError
+from raytrain.errors import ConfigError, RaytrainError
 
 ECHO_SECONDS = 5.0
 """How long the other hosts of a collective get to answer, once one has failed."""
@@ -25,6 +25,12 @@ class Failure:
     cause: str
     kind: str = "error"
     """The kind of incident that it would be in a run, or `hang`."""
+    error_class: type[BaseException] = Exception
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        name = "" if isinstance(error, RaytrainError) else f"{type(error).__name__}: "
+        return cls(f"{name}{error}", error_class=type(error))
 
 
 def _inspector_class() -> Any:
@@ -94,9 +100,11 @@ def _result(answer: Any) -> Any:
     try:
         return ray.get(answer)
     except ray.exceptions.RayTaskError as error:
-        return Failure(f"{type(error.cause).__name__}: {error.cause}")
-    except ray.exceptions.RayError:
+        return Failure.of(error.cause)
+    except ray.exceptions.RayActorError:
         return Failure("The process that ran the check died, or its node did.", "crash")
+    except ray.exceptions.RayError as error:
+        return Failure.of(error)
 
 
 class Site:
@@ -111,15 +119,15 @@ class Site:
         actors = {h: self._class.options(**self._pool.keeper_options(h)).remote() for h in hosts}
         return contextlib.closing(Inspectors(actors))
 
-    def without_devices(self) -> contextlib.closing[Inspectors]:
-        """Processes that hold nothing. They have threads, so a hung check delays no other."""
+    def without_devices(self, hosts: Sequence[Host] = ()) -> contextlib.closing[Inspectors]:
+        """Processes that hold nothing, by default on all hosts. A hung check delays no other."""
         actors = {
             host: self._class.options(
                 num_cpus=0,
                 max_concurrency=8,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(host.node_id, soft=False),
             ).remote()
-            for host in self.hosts
+            for host in hosts or self.hosts
         }
         return contextlib.closing(Inspectors(actors))
 

@@ -1,5 +1,6 @@
 """A tiny job whose data is in the folder that each node's `$DATA` names."""
 
+import ctypes
 import os
 
 from flax import nnx
@@ -15,9 +16,11 @@ def loss(model, batch):
     return model(batch["tokens"]).mean()
 
 
-def source():
+def source(names="ab"):
     print("Opening the data.")
-    return rt.TokenSource([f"{os.environ['DATA']}/{name}.npy" for name in "ab"], length=8)
+    if "CRASH" in os.environ:
+        ctypes.string_at(0)
+    return rt.TokenSource([f"{os.environ['DATA']}/{name}.npy" for name in names], length=8)
 
 
 def make_config():
@@ -29,5 +32,6 @@ def make_config():
         optimizer=rt.AdamWConfig(),
         scheduler=rt.SchedulerConfig(learning_rate=1e-3),
         dataloader_train=rt.DataConfig(source=rt.lazy(source), batch_size=40),
+        dataloader_val={"b": rt.DataConfig(source=rt.lazy(source, names="b"), batch_size=40)},
         trainer=rt.TrainerConfig(max_iter=2),
     )

@@ -56,7 +56,8 @@ def test_a_healthy_slice_passes_and_the_run_is_left_as_it_was(cluster, tmp_path,
         assert host["bytes_per_second_within_host"] > 0 < host["bytes_per_second_between_hosts"]
         assert all(place["write_bytes_per_second"] > 0 for place in host["storage"].values())
         assert host["storage"].keys() == {"run_folder", "checkpoints"}
-        assert host["data"]["dataloader_train"]["examples"] == 200
+        examples = {field: found["examples"] for field, found in host["data"].items()}
+        assert examples == {"dataloader_train": 200, "dataloader_val.b": 100}
         assert host["memory"]["free_bytes"] > host["memory"]["needed_bytes"] > 0
         assert host["clock_offset_seconds"] is not None
 
@@ -104,6 +105,30 @@ def test_each_fault_is_named_with_its_host_and_hides_no_other(cluster, tmp_path,
     assert not (tmp_path / "runs").exists()
 
 
+def test_faults_of_the_job_itself_are_named_once(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA", write_data(tmp_path / "data"))
+    cluster.add_nodes([{}, {"env": {"CRASH": "1"}}])
+    report = doctor(
+        cluster,
+        f"job.root={tmp_path}/runs",
+        "cluster.hosts=2",
+        f"checkpoint.load_path={tmp_path}/nothing",
+        "+cluster.env.XLA_FLAGS=--xla_typo",
+    )
+    causes = {}
+    for problem in report["problems"]:
+        causes.setdefault(problem["check"], []).append(problem["cause"])
+    assert {check: len(each) for check, each in causes.items()} == {
+        "devices": 2,
+        "start": 1,
+        "data": 1,
+        "job": 1,
+    }
+    assert "--xla_typo" in causes["devices"][0]
+    assert "checkpoint.load_path" in causes["start"][0]
+    assert causes["data"] == ["dataloader_train: The worker process crashed: Segmentation fault."]
+
+
 def test_a_cluster_that_is_too_small_is_a_problem(cluster, tmp_path):
     (problem,) = doctor(cluster, f"job.root={tmp_path}", "cluster.wait_timeout=0.5")["problems"]
     assert problem["check"] == "hosts"
@@ -126,6 +151,6 @@ def test_a_hang_is_a_failure_of_its_own_but_not_beside_a_peers_fault(cluster, mo
     with hosts as site, site.without_devices() as processes:
         one, other = site.hosts
         found = processes.call(check, {one: ["hang"], other: ["fail"]}, 3600, [site.hosts])
-        assert found == {other: inspectors.Failure("ZeroDivisionError: division by zero")}
+        assert found == {other: inspectors.Failure.of(ZeroDivisionError("division by zero"))}
         assert processes.call(check, {one: ["hang"]}, 0.2)[one].kind == "hang"
         assert processes.call(check, {one: ["pass"]}, 180) == {one: 1}

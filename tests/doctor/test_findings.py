@@ -3,10 +3,13 @@
 import pytest
 from rich.console import Console
 
+from raytrain import errors
 from raytrain.config.recovery import RecoveryConfig
+from raytrain.doctor.cures import cure_for
 from raytrain.doctor.findings import Findings
 from raytrain.doctor.text import report_view
 from raytrain.driver.hosts import Host
+from raytrain.driver.inspectors import Failure
 
 HOSTS = [Host(f"h{i}", f"node-{i}", f"10.0.0.{i}", f"h{i}", 0, "gpu", 8) for i in range(3)]
 GIB = 2**30
@@ -67,3 +70,22 @@ def test_a_problem_that_hosts_share_is_shown_once():
     assert "rank 0 on 10.0.0.0, rank 2 on 10.0.0.2\n  JAX sees 7 devices, not 8" in shown.get()
     assert "jax version 0.12.1, and the driver has 0.12.0" in shown.get()
     assert shown.get().endswith("2 problems.\n")
+
+
+@pytest.mark.parametrize(
+    ("check", "error", "on_every_host", "cure"),
+    [
+        ("storage", errors.StorageError("access was denied"), True, "identity read, write"),
+        ("storage", errors.StorageError("the bucket does not exist"), True, "create the bucket"),
+        ("storage", errors.CredentialsNotFound("none"), True, "credentials file"),
+        ("data", errors.StorageUnavailable("refused"), True, "the endpoint"),
+        ("data", errors.ConfigError("no such file"), False, "same files"),
+        ("data", ValueError("ragged"), True, "Correct the source"),
+        ("job", ModuleNotFoundError("torch"), True, "Install"),
+        ("job", errors.ConfigError("batch_size"), True, "Correct the job"),
+        ("devices", errors.ConfigError("no plugin"), True, "JAX's plugin"),
+        ("devices", RuntimeError("busy"), False, "holds the devices"),
+    ],
+)
+def test_the_cure_follows_the_cause(check, error, on_every_host, cure):
+    assert cure in cure_for(check, Failure.of(error), on_every_host=on_every_host)

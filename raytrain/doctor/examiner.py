@@ -1,0 +1,107 @@
+"""Runs one check, on hosts or on the driver, and records each failure as a problem."""
+
+import queue
+import re
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from raytrain.doctor import evidence
+from raytrain.doctor.cures import cure_for
+from raytrain.doctor.findings import Findings
+from raytrain.driver.hosts import Host
+from raytrain.driver.inspectors import Failure, Inspectors, Site
+from raytrain.errors import StorageUnavailable
+
+STACK_SECONDS = 10.0
+"""For a host to say where a check hangs."""
+
+
+class Examiner:
+    """Asks `inspectors`, which hold no devices, and gives each check `seconds`."""
+
+    def __init__(self, site: Site, inspectors: Inspectors, seconds: float) -> None:
+        self.findings, self.seconds = Findings(site.hosts), seconds
+        self.gone: set[Host] = set()
+        """The hosts whose inspector has died. They are asked nothing more."""
+        self._site, self._inspectors = site, inspectors
+        self._name = f"doctor-{uuid.uuid4().hex}"
+        self._with_evidence: set[Host] = set()
+
+    def keep_evidence(self, hosts: Iterable[Host], with_devices: Inspectors | None = None) -> None:
+        """From now on, explain these hosts' hangs and crashes. They need this very raytrain."""
+        logs = {host: (self._log(host, bool(with_devices)),) for host in hosts}
+        (with_devices or self._inspectors).call(evidence.keep_output, logs, self.seconds)
+        self._with_evidence.update(logs)
+
+    def on_each(
+        self,
+        hosts: Iterable[Host],
+        check: str,
+        function: Callable[..., Any],
+        *arguments: Any,
+        about: str = "",
+    ) -> dict[Host, Any]:
+        """The results of the hosts on which the function worked."""
+        return self.passed(check, self.ask(function, dict.fromkeys(hosts, arguments)), about)
+
+    def ask(self, function: Callable[..., Any], calls: Mapping[Host, Any]) -> dict[Host, Any]:
+        """Each host's result or `Failure`, for its own arguments. A hang comes with its stack."""
+        calls = {host: arguments for host, arguments in calls.items() if host not in self.gone}
+        results = self._inspectors.call(function, calls, self.seconds)
+        kinds = {host: each.kind for host, each in results.items() if isinstance(each, Failure)}
+        self.gone |= {host for host, kind in kinds.items() if kind == "crash"}
+        place = function.__module__, function.__name__
+        hung = {host: place for host in self._with_evidence if kinds.get(host) == "hang"}
+        for host, stack in self._inspectors.call(evidence.whereabouts, hung, STACK_SECONDS).items():
+            if isinstance(stack, str):
+                results[host] = Failure(f"{results[host].cause} {stack}".strip(), "hang")
+        return results
+
+    def passed(self, check: str, results: Mapping[Host, Any], about: str = "") -> dict[Host, Any]:
+        """The results that are no failures. Those become problems, which name `about`."""
+        passed = {host: each for host, each in results.items() if not isinstance(each, Failure)}
+        for host, failure in results.items():
+            if host not in passed:
+                cause = self._cause(host, check, failure)
+                cure = cure_for(check, failure, on_every_host=not passed)
+                self.findings.problem(
+                    host, check, cause if about in cause else f"{about}: {cause}", cure
+                )
+        return passed
+
+    def on_driver(self, check: str, use_storage: Callable[[], None]) -> bool:
+        """Whether it worked within the deadline. If not, that is a problem."""
+        failures: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
+
+        def attempt() -> None:
+            try:
+                use_storage()
+                failures.put(None)
+            except Exception as error:
+                failures.put(Failure.of(error))
+
+        threading.Thread(target=attempt, daemon=True).start()
+        try:
+            failure = failures.get(timeout=self.seconds)
+        except queue.Empty:
+            cause = f"The storage did not answer within {self.seconds:g} s."
+            failure = Failure(cause, "hang", StorageUnavailable)
+        if failure:
+            cure = cure_for(check, failure, on_every_host=False)
+            self.findings.problem(None, check, self._cause(None, check, failure), cure)
+        return not failure
+
+    def _cause(self, host: Host | None, check: str, failure: Failure) -> str:
+        if host and failure.kind == "crash" and host in self._with_evidence:
+            log = self._log(host, with_devices=check in ("devices", "collective"))
+            with self._site.without_devices([host]) as fresh:
+                words = fresh.call(evidence.last_words, {host: (log,)}, self.seconds)[host]
+            if not isinstance(words, Failure):
+                return words
+        # Without the names of each host's own test files, one fault reads the same on all hosts.
+        return re.sub(r"/\.probe\b[\w./-]*\w", "", failure.cause)
+
+    def _log(self, host: Host, with_devices: bool) -> str:
+        return f"{self._name}-{self.findings.hosts[host]['rank']}{'-devices' * with_devices}"
