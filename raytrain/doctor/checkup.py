@@ -111,7 +111,8 @@ class _Checkup:
             if "dataloader_train" in rows[h]["data"] and h not in self._examiner.gone
         )
         best = sorted(opened, key=lambda host: not rows[host]["devices"])[:1]
-        sizes = self._on_each(best, "job", host_checks.state_size, self._site.hosts[0].devices)
+        shape = self._site.hosts[0].devices, self._site.hosts[0].accelerator
+        sizes = self._on_each(best, "job", host_checks.state_size, *shape)
         return next(iter(sizes.values()), None)
 
     def _check_storage(self, hosts: Sequence[Host]) -> bool:

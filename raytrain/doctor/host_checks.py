@@ -71,14 +71,14 @@ def free_memory() -> int:
     return vitals.memory_limit()
 
 
-def state_size(devices_per_host: int | None) -> int:
+def state_size(devices_per_host: int | None, accelerator: str = "cpu") -> int:
     """The bytes of the training state, once the step has been traced on the sampled data."""
     from raytrain.train.plan import check_job
 
     config = _job["config"]
     if devices_per_host:
         config = config.override(f"cluster.devices_per_host={devices_per_host}")
-    return check_job(config, _samples)
+    return check_job(config, _samples, on_accelerators=accelerator != "cpu")
 
 
 def storage(location: Location, token: str | None, rank: int) -> dict[str, Any]:

@@ -70,6 +70,11 @@ def _compile(lowered: jax.stages.Lowered, state_bytes: int, notes: list[str]) ->
     try:
         compiled = lowered.compile()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "deviceless cuDNN" in str(error):
+            raise ConfigError(
+                "The step calls cuDNN itself, which compiles only where NVIDIA's driver is. Use "
+                "rt.attention, for which --compile has a stand-in, or plan without --compile."
+            ) from error
         if (needed := refused_bytes(str(error), state_bytes)) is None:
             raise RaytrainError(f"XLA could not compile the step: {error}") from error
         return {

@@ -1,5 +1,6 @@
 """What a job will put on each device, worked out with no cluster and no weights."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -106,7 +107,7 @@ def make_compiled_plan(config: Config) -> dict[str, Any]:
     return {**plan, "fits": fits, "compiled": compiled}
 
 
-def check_job(config: Config, samples: Sequence[PyTree]) -> int:
+def check_job(config: Config, samples: Sequence[PyTree], *, on_accelerators: bool) -> int:
     """Raise what a launch would up to tracing its first step, and return the state's bytes.
 
     `samples` are batches of any size, for a model that checks the values in its batches.
@@ -115,7 +116,9 @@ def check_job(config: Config, samples: Sequence[PyTree]) -> int:
     if check_values := getattr(program.skeleton.abstract_model, "check_batch", None):
         for sample in samples:
             check_values(sample)
-    with jax.set_mesh(program.mesh), without_kernels("blockwise"):
+    # A kernel of the job's own, such as cuDNN's, may ask for the real devices as it is traced.
+    excused = [RuntimeError] if on_accelerators else []
+    with jax.set_mesh(program.mesh), without_kernels("blockwise"), contextlib.suppress(*excused):
         jax.eval_shape(lambda *inputs: program.step(*inputs), program.abstract, _batch(config))
     return sum(map(_whole_bytes, jax.tree.leaves(program.items(program.abstract))))
 
@@ -238,7 +241,7 @@ def _activations(program: Program, notes: list[str]) -> int | None:
         return None
     try:
         return activation_bytes(program, batch, fused_attention=_has_fused_attention(config))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, RaytrainError):
             raise
         reason = str(error).partition("\n")[0]

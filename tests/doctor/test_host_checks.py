@@ -3,12 +3,14 @@
 import threading
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import raytrain as rt
 from raytrain.doctor import evidence, host_checks
 from raytrain.errors import ConfigError
+from raytrain.train.plan import make_plan
 from tests.clusters import eventually
 
 JOBS = Path(__file__).parents[2] / "jobs"
@@ -49,6 +51,19 @@ def test_a_batch_that_does_not_suit_the_model_is_found(load):
     load(config.replace(dataloader_train=config.dataloader_train.replace(source=source)))
     with pytest.raises(KeyError, match="tokens"):
         host_checks.state_size(1)
+
+
+def test_a_step_that_asks_for_the_real_devices_is_no_problem_on_them(load):
+    def loss(model, batch):
+        return model(batch["tokens"]).mean() / len(jax.devices("gpu"))
+
+    config = rt.load_config(Path(__file__).with_name("job.py"))
+    source = rt.lazy(rt.ArraySource, tokens=np.zeros((40, 8), np.int32))
+    data = config.dataloader_train.replace(source=source)
+    load(config := config.replace(dataloader_train=data, loss=loss))
+    assert host_checks.state_size(1, "gpu") == make_plan(config)["checkpoint_bytes"]
+    with pytest.raises(RuntimeError, match="backend"):
+        host_checks.state_size(1, "cpu")
 
 
 def test_a_hung_check_is_found_among_the_threads(load):

@@ -81,19 +81,27 @@ def test_a_step_that_needs_too_much_does_not_fit(devices):
 
 
 @pytest.mark.external
-@pytest.mark.parametrize("devices", [V5E, pytest.param(gpus("H100"), id="H100")])
-def test_a_step_that_calls_python_is_refused(devices, tmp_path):
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("jax.debug.print('{}', x.sum())", "calls back into Python"),
+        ("x = jax.nn.dot_product_attention(x, x, x, implementation='cudnn')", "calls cuDNN"),
+    ],
+    ids=["callback", "cuDNN"],
+)
+def test_a_step_that_needs_the_real_devices_is_refused(line, message, tmp_path):
     (tmp_path / "job.py").write_text(
         f"{JOB.read_text()}\n"
         "import jax\n"
         "def loss(model, batch):\n"
-        "    jax.debug.print('{}', batch['tokens'][0, 0])\n"
-        "    return model(batch['tokens']).mean()\n"
+        "    x = model(batch['tokens'])[:, :, None, :64].astype('bfloat16')\n"
+        f"    {line}\n"
+        "    return x.mean()\n"
         "make_config = lambda make=make_config: make().replace(loss=loss)\n"
     )
     command = [sys.executable, "-m", "raytrain", "plan", tmp_path / "job.py", "--compile"]
-    done = subprocess.run([*command, *SMALL, *devices], capture_output=True, text=True)
-    assert done.returncode == 2 and "calls back into Python" in done.stderr, done.stderr
+    done = subprocess.run([*command, *SMALL, *gpus("H100")], capture_output=True, text=True)
+    assert done.returncode == 2 and message in done.stderr, done.stderr
 
 
 @pytest.mark.external
