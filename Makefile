@@ -2,7 +2,7 @@
 #
 #   make demo      train a small transformer on two hosts
 #   make quick     the tests that start no cluster
-#   make test      all tests but those that download or need PyTorch or a browser
+#   make test      all tests but those that download, take minutes, or need PyTorch, a browser or a plugin
 #   make external  those tests; .ci/run shows what to install for them
 #   make accelerator-test  check raytrain on this machine's GPU or TPU; see docs/accelerators.md
 #   make extras EXTRAS=tpu,cuda  add extras to the environment, at their pinned versions

@@ -22,7 +22,7 @@ from tests.train.test_executables import on_two_devices
 HOME = Path(jax_internals.__file__)
 PRIVATE_PATH = re.compile(r"\bjax(\.\w+)*[.:]_(?!_)|\bjaxlib[.:](?!__version__|version\b)\w")
 # Python's own, which are public in spite of the underscore.
-STANDARD = {"_replace", "_make", "_asdict", "_fields", "_exit"}
+STANDARD = {"_replace", "_make", "_asdict", "_fields", "_exit", "_current_frames"}
 
 
 def is_private(name):

@@ -8,7 +8,7 @@ from benchmarks import single_device
 from tests.accelerator.attention import CASES, KERNELS
 from tests.accelerator.training import HALF, STEPS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.external, pytest.mark.slow]
 
 # bfloat16 rounds to 0.4%, and a kernel rounds several times. A wrong mask or scale is far above.
 ATTENTION_TOLERANCE = 0.03
