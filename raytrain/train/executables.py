@@ -29,8 +29,10 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from loguru import logger
 
+from raytrain.errors import ConfigError
 from raytrain.jax_internals import without_compiler_callbacks
 from raytrain.run.storage import Location
+from raytrain.train.hlo import find_collectives
 from raytrain.train.link import Link
 from raytrain.train.runtime_messages import WHILE_COMPILING
 
@@ -38,6 +40,10 @@ FOLDER = "executables"
 # Without this, discarding a bad update makes every step copy the optimizer's state.
 CPU_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
 _EMBEDDING_LIMIT = "jax_embedded_constants_max_bytes"
+_UNLIKE = (
+    "The ranks traced different programs. The model or the loss depends on something outside the "
+    "config, such as the clock, an unseeded generator or the rank."
+)
 # The operations through which XLA calls Python while it compiles. Their `backend_config` is the
 # address of a Python object, which differs in every process.
 _COMPILER_CALLBACK = re.compile(
@@ -124,11 +130,8 @@ class Executables:
         del text
         key = _digest(module, self._platform)
         modules, keys = map(set, zip(*self._gather([module, key]), strict=True))
-        if len(modules) > 1 and leads:
-            logger.warning(
-                "The ranks traced different programs. The model or the loss depends on something "
-                "outside the config, such as the clock, an unseeded generator or the rank."
-            )
+        if len(modules) > 1:
+            return self._compile_unlike(lowered)
         if folder is None or len(keys) > 1:
             return self._compile(lowered)
         if callbacks:
@@ -158,6 +161,18 @@ class Executables:
             error.add_note(WHILE_COMPILING)
             raise
         _return_free_memory()
+        return compiled
+
+    def _compile_unlike(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        """Compile a program that differs between the ranks, unless it is sure to hang."""
+        if self._link.rank == 0:
+            logger.warning(f"{_UNLIKE} They may disagree, or hang.")
+        compiled = self._compile(lowered)
+        # From this version on, a CPU's collective meets only that of an identical program.
+        if self._on_cpu and jax.__version_info__ >= (0, 12):
+            has_collectives = bool(find_collectives(compiled.as_text() or "").counts)
+            if any(self._gather(has_collectives)):
+                raise ConfigError(f"{_UNLIKE} Use `rngs`, `key` and `step` instead.")
         return compiled
 
     def _announce(self, slot: str, key: str) -> None:

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
 from raytrain.drill.probe import FINGERPRINT
@@ -57,11 +58,13 @@ def test_bad_input_is_refused(arguments):
     assert "Traceback" not in done.stderr
 
 
-def drill_toy(folder, edit, *arguments):
-    shutil.copy(Path(__file__).with_name("job.py"), folder)
-    source = Path(__file__).with_name("toy.py").read_text()
-    assert edit[0] in source
-    (folder / "toy.py").write_text(source.replace(*edit))
+def drill_toy(folder, edits, *arguments):
+    for name in ("job.py", "toy.py"):
+        shutil.copy(Path(__file__).with_name(name), folder)
+    for name, old, new in edits:
+        source = (folder / name).read_text()
+        assert old in source
+        (folder / name).write_text(source.replace(old, new))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SCRIPT", "[]")
         patch.setenv("CUES", str(folder))
@@ -70,7 +73,7 @@ def drill_toy(folder, edit, *arguments):
 
 @pytest.mark.slow
 def test_an_unseeded_source_is_caught(tmp_path):
-    done = drill_toy(tmp_path, ("default_rng(size)", "default_rng()"), "--json")
+    done = drill_toy(tmp_path, [("toy.py", "default_rng(size)", "default_rng()")], "--json")
     assert done.returncode == 1, done.stderr
     (row,) = json.loads(done.stdout)["faults"]
     assert (row["verdict"], row["first_step"], row["differs"]) == (DIVERGED, 1, "batch")
@@ -79,11 +82,27 @@ def test_an_unseeded_source_is_caught(tmp_path):
 
 @pytest.mark.external
 def test_a_model_that_reads_the_clock_is_caught(tmp_path):
-    clock = "lambda x: x * (1 + __import__('time').time() % 1),\n        nnx.Dropout("
-    done = drill_toy(tmp_path, ("nnx.Dropout(", clock))
+    """The driver reads it, so the ranks of one run agree."""
+    scaled = "lambda x: x * scale,\n        nnx.Dropout("
+    edits = [
+        ("toy.py", "nnx.Dropout(", scaled),
+        ("toy.py", "def net(*, ", "def net(*, scale, "),
+        ("job.py", "toy.net", "toy.net, scale=1 + time.time() % 1"),
+    ]
+    done = drill_toy(tmp_path, edits)
     assert done.returncode == 1, done.stderr
     assert "diverged at step 1: the state" in done.stdout
     assert "the clock" in done.stdout
+
+
+@pytest.mark.external
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Unlike programs still meet.")
+def test_ranks_that_each_read_the_clock_are_refused_and_do_not_hang(tmp_path):
+    clock = "lambda x: x * (1 + __import__('time').time() % 1),\n        nnx.Dropout("
+    done = drill_toy(tmp_path, [("toy.py", "nnx.Dropout(", clock)])
+    assert done.returncode == 2, done.stderr
+    assert "or the rank. Use `rngs`, `key` and `step` instead" in done.stderr
+    assert "the clock" in done.stderr
 
 
 @pytest.mark.external
