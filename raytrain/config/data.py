@@ -31,3 +31,8 @@ class DataConfig(Section):
         "Remove it.",
         "sampler": "The order follows from `shuffle` and `trainer.seed`. Remove it.",
     }
+
+
+def validation_field(prefix: str) -> str:
+    """The config field of the validation set whose metrics have this prefix, such as "val/wiki"."""
+    return f"dataloader_{prefix}".replace("/", ".")

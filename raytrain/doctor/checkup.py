@@ -22,7 +22,7 @@ from raytrain.driver.inspectors import Inspectors, Site, take_hosts
 from raytrain.errors import ConfigError
 from raytrain.run.checkpoints import checkpoints_location
 from raytrain.run.probe import probe_folder
-from raytrain.run.resume import check_launch
+from raytrain.run.resume import absolute_path, check_launch
 from raytrain.run.storage import Location
 
 WAIT_SECONDS = 1800.0
@@ -39,6 +39,7 @@ def examine(
     allow_changes: bool = False,
 ) -> dict[str, Any]:
     """The report as JSON data. Each check has `seconds`, and `say` is told of the progress."""
+    resume = absolute_path(resume)
     prepare_environment(address)
     job = pickle.dumps(CodeBundle.collect(config)), dump_config(config), os.getcwd()
     with connect(config, address), contextlib.ExitStack() as stack:

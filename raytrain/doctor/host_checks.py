@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from raytrain.config.data import DataConfig
+from raytrain.config.data import DataConfig, validation_field
 from raytrain.config.root import Config
 from raytrain.driver import vitals
 from raytrain.driver.worker import set_environment
@@ -112,7 +112,7 @@ def storage(location: Location, token: str | None, rank: int) -> dict[str, Any]:
 def data_sections(config: Config) -> dict[str, DataConfig]:
     """The data that a launch would open, by the name of its field."""
     validation = config.validation_sets if config.trainer.run_validation else {}
-    fields = {f"dataloader_{name}".replace("/", "."): each for name, each in validation.items()}
+    fields = {validation_field(prefix): each for prefix, each in validation.items()}
     return {"dataloader_train": config.dataloader_train, **fields}
 
 

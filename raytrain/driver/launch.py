@@ -11,7 +11,7 @@ from raytrain.driver.connect import check_devices_are_free, connect, prepare_env
 from raytrain.driver.session import Session
 from raytrain.errors import ConfigError
 from raytrain.run.checkpoints import checkpoints_location
-from raytrain.run.resume import check_launch
+from raytrain.run.resume import absolute_path, check_launch
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def launch(
     if local and address:
         raise ConfigError("--local trains in this process, so it cannot be used with --address.")
     config.validate()
-    path = _absolute(resume)
+    path = absolute_path(resume)
     if not local:
         prepare_environment(address)
         check_devices_are_free(config, address)
@@ -70,10 +70,3 @@ def launch(
     outcome: Any = session.outcome
     checkpoint = checkpoints_location(config) / outcome.step
     return Result(outcome.step, outcome.metrics, config.job.run_dir, checkpoint.url)
-
-
-def _absolute(path: str | os.PathLike[str] | None) -> str | None:
-    """A local path as the workers can find it, from any working directory."""
-    if path is None:
-        return None
-    return os.path.abspath(path) if os.path.exists(path) else os.fspath(path)

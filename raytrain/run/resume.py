@@ -1,5 +1,6 @@
 """Where a launch starts from, and the launches that are refused before any cluster starts."""
 
+import os
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from loguru import logger
@@ -13,6 +14,13 @@ from raytrain.run.storage import Location
 
 if TYPE_CHECKING:
     from raytrain.config.root import Config
+
+
+def absolute_path(path: str | os.PathLike[str] | None) -> str | None:
+    """A local path as the workers can find it, from any working directory."""
+    if path is None:
+        return None
+    return os.path.abspath(path) if os.path.exists(path) else os.fspath(path)
 
 
 def locate(config: "Config", path: str) -> Location:

@@ -5,7 +5,7 @@ import functools
 from collections import defaultdict, deque
 from typing import Any
 
-from raytrain.config.data import DataConfig
+from raytrain.config.data import DataConfig, validation_field
 from raytrain.data.loader import open_source, validation_batches
 from raytrain.train.context import HookContext
 from raytrain.train.monitor import RUN_AHEAD
@@ -23,7 +23,7 @@ class Validation:
     @functools.cached_property
     def sources(self) -> dict[str, Any]:
         return {
-            prefix: open_source(data, prefix.replace("val", "dataloader_val", 1).replace("/", "."))
+            prefix: open_source(data, validation_field(prefix))
             for prefix, data in self._sets.items()
         }
 
