@@ -9,7 +9,6 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from loguru import logger
 
 from raytrain import jax_internals
 from raytrain.driver import collectives
@@ -95,14 +94,6 @@ def test_no_other_module_uses_a_private_name():
 )
 def test_each_way_to_reach_a_private_name_is_seen(code):
     assert list(private_uses(ast.parse(code), STANDARD))
-
-
-@pytest.fixture
-def warnings():
-    messages = []
-    sink = logger.add(messages.append, level="WARNING")
-    yield messages
-    logger.remove(sink)
 
 
 def replaces_the_cpu_backend():

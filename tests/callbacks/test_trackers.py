@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from loguru import logger
 
 from raytrain.callbacks import tensorboard, tracker
 from raytrain.callbacks.tensorboard import TensorBoard
@@ -22,14 +21,6 @@ from tests.callbacks.contexts import make_context
 @pytest.fixture(params=["disk", "remote"])
 def run(request, tmp_path):
     return Location(tmp_path / "run" if request.param == "disk" else f"memory://{uuid.uuid4().hex}")
-
-
-@pytest.fixture
-def warnings():
-    seen = []
-    sink = logger.add(seen.append, level="WARNING")
-    yield seen
-    logger.remove(sink)
 
 
 def attempt(run, callback, steps, value, *, seen_until=None, meanwhile=None, **context):

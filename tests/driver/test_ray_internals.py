@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from loguru import logger
 
 import raytrain
 from raytrain.config.cluster import ClusterConfig
@@ -20,12 +19,9 @@ PRIVATE = re.compile(r"\bray\.(_[a-z]|core\b|experimental\b|autoscaler\.(v2|_))|
 
 
 @pytest.fixture
-def warnings():
+def warnings(warnings):
     ray_internals._warn.cache_clear()
-    messages = []
-    sink = logger.add(messages.append, level="WARNING")
-    yield messages
-    logger.remove(sink)
+    return warnings
 
 
 @pytest.fixture
