@@ -39,8 +39,9 @@ from .config.trainer import TrainerConfig as TrainerConfig
 from .data.array_sources import ArraySource as ArraySource
 from .data.array_sources import IdxSource as IdxSource
 from .data.files import python_source_files as python_source_files
-from .data.jsonl import JsonLinesSource as JsonLinesSource
 from .data.mixture import Mixture as Mixture
+from .data.record_source import JsonLinesSource as JsonLinesSource
+from .data.record_source import RecordSource as RecordSource
 from .data.stream import Stream as Stream
 from .data.text import TextSource as TextSource
 from .data.token_files import TokenSource as TokenSource

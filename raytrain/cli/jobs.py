@@ -22,7 +22,7 @@ _CHANGES_HELP = "Resume though the model, optimizer, data or seed changed."
 AllowChanges = Annotated[bool, typer.Option("--allow-changes", help=_CHANGES_HELP)]
 
 
-def _leave_accelerators_alone() -> None:
+def leave_accelerators_alone() -> None:
     """Keep this process on the CPU. The accelerators belong to the workers of this or any job."""
     os.environ["JAX_PLATFORMS"] = "cpu"
 
@@ -42,7 +42,7 @@ def launch(
 ) -> None:
     """Train a job, or resume it if its run has checkpoints."""
     if not local:
-        _leave_accelerators_alone()
+        leave_accelerators_alone()
     config = raytrain.load_config(job, overrides or ())
     if dry_run:
         config.pretty_print()
@@ -50,7 +50,7 @@ def launch(
         raytrain.launch(config, address, local=local, resume=resume, allow_changes=allow_changes)
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
@@ -64,14 +64,14 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check the hosts that a job would get, without training. Exits with 1 on a problem."""
-    _leave_accelerators_alone()
+    leave_accelerators_alone()
     with contextlib.redirect_stdout(sys.stderr):  # What the job prints is not the report.
         config = raytrain.load_config(job, overrides or ())
 
         from raytrain.doctor.checkup import examine
         from raytrain.doctor.findings import describe_report
 
-        report = examine(config, address, timeout, _say, resume=resume, allow_changes=allow_changes)
+        report = examine(config, address, timeout, say, resume=resume, allow_changes=allow_changes)
     print(json.dumps(report, indent=2) if as_json else describe_report(report))
     raise typer.Exit(1 if report["problems"] else 0)
 
@@ -89,9 +89,9 @@ def drill(
     """Inject failures into a job, on this machine. Exits with 1 if one changes the result."""
     from raytrain.drill.runner import CLOSE, IDENTICAL, SKIPPED, run_drill
 
-    _leave_accelerators_alone()
+    leave_accelerators_alone()
     faults = [name.strip() for names in only or () for name in names.split(",")]
-    rows = run_drill(job, overrides or (), faults, steps, _say)
+    rows = run_drill(job, overrides or (), faults, steps, say)
     passed = all(row["verdict"] in (IDENTICAL, CLOSE, SKIPPED) for row in rows)
     report = {"passed": passed, "faults": rows}
     print(json.dumps(report, indent=2) if as_json else _drill_report(rows))
@@ -121,7 +121,7 @@ def plan(
     ] = False,
 ) -> None:
     """Show a job's shardings and its memory on each device, without the cluster."""
-    _leave_accelerators_alone()
+    leave_accelerators_alone()
     config = raytrain.load_config(job, overrides or ())
 
     from raytrain.plan.estimate import make_compiled_plan, make_plan
@@ -161,7 +161,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a checkpoint's weights for use elsewhere, with adapters merged."""
-    _leave_accelerators_alone()
+    leave_accelerators_alone()
     from raytrain.trainer.export import export_checkpoint
 
     folder = export_checkpoint(
@@ -183,7 +183,7 @@ def models(
     as_json: AsJson = False,
 ) -> None:
     """List the registered models."""
-    _leave_accelerators_alone()
+    leave_accelerators_alone()
     from raytrain.models.registry import default_loss, get_module_registration, registered_modules
     from raytrain.views.tables import table
 

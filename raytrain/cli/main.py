@@ -8,12 +8,13 @@ import traceback
 import typer
 
 from raytrain import __version__
-from raytrain.cli import jobs, runs
+from raytrain.cli import data, jobs, runs
 from raytrain.errors import ConfigError, RaytrainError, RunStopped
 from raytrain.records.formatting import printable
 
 COMMANDS = (
     *(jobs.launch, jobs.doctor, jobs.drill, jobs.plan, jobs.export, jobs.models),
+    *(data.tokenize, data.data),
     *(runs.status, runs.runs, runs.metrics, runs.report, runs.checkpoints),
     *(runs.save, runs.profile, runs.stop),
 )

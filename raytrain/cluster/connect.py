@@ -8,8 +8,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 from loguru import logger
@@ -45,7 +45,7 @@ def prepare_environment(address: str | None) -> None:
         raise ConfigError(
             f"{name} is a dashboard or Ray Client address, but the driver has to run on a node of "
             "the cluster. From elsewhere, use: ray job submit --address http://HEAD:8265 -- "
-            "raytrain launch JOB. To train on this machine, pass --address local."
+            "raytrain COMMAND. To run on this machine, pass --address local."
         )
     try:
         parts = urlsplit(f"//{target}")
@@ -80,8 +80,13 @@ def check_devices_are_free(config: Config, address: str | None) -> None:
     logger.warning(message)
 
 
+def connect(config: Config, address: str | None) -> AbstractContextManager[bool]:
+    """`connect_to`, where a private cluster has the job's hosts."""
+    return connect_to(address, lambda: _private_cluster(config))
+
+
 @contextmanager
-def connect(config: Config, address: str | None) -> Iterator[bool]:
+def connect_to(address: str | None, private: Callable[[], LocalCluster]) -> Iterator[bool]:
     """Connect to Ray for the length of the block, and restore the process afterwards.
 
     Yields whether the cluster is a private one, which ends with the block.
@@ -94,7 +99,7 @@ def connect(config: Config, address: str | None) -> Iterator[bool]:
         with join(target):
             yield False
     else:
-        with ExitStack() as afterwards, _private_cluster(config) as cluster:
+        with ExitStack() as afterwards, private() as cluster:
             from raytrain import ray_internals  # Imports Ray while the cluster starts.
 
             afterwards.callback(ray_internals.forget_token)

@@ -13,7 +13,7 @@ NAME_KEYS = ("_target_", "_instance_", "_object_")
 """The keys under which `describe` puts a name."""
 _UNSET = object()
 _LONGEST = 200
-_HOW_TO_READ = ("prefetch", "threads", "processes")
+_HOW_TO_READ = ("prefetch", "threads", "processes", "check_tokenizer")
 
 
 def training_changes(saved: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

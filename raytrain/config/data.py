@@ -26,6 +26,8 @@ class DataConfig(Section):
     processes: int = pydantic.Field(default=0, ge=0)
     """Processes on each host that read examples, in place of threads. They help a source that
     computes in Python, and so holds the GIL. The batches are the same."""
+    check_tokenizer: bool = True
+    """Whether to refuse a source whose tokenizer is not that of the pretrained model."""
 
     refused_fields = {  # noqa: RUF012
         "dataset": "Use `source`.",

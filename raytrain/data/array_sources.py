@@ -10,7 +10,8 @@ import numpy as np
 
 from raytrain.data.base import CHEAP_BYTES, BatchSource, spread
 from raytrain.data.cache import Writer, cached_arrays
-from raytrain.data.files import Path, find_files, open_bytes
+from raytrain.data.corpus.opening import open_bytes
+from raytrain.data.files import Path, find_files, local_file
 from raytrain.data.split import Split
 from raytrain.errors import ConfigError
 
@@ -136,7 +137,7 @@ class IdxSource(BatchSource):
 
 def _read_idx(given: Path) -> tuple[np.ndarray, np.ndarray]:
     """The file's array, and a digest of it."""
-    path = _one_file(given, "IdxSource")
+    path = local_file(_one_file(given, "IdxSource"))
 
     def unpack(writer: Writer) -> dict[str, Any]:
         with open_bytes(path) as file:

@@ -12,10 +12,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from raytrain.errors import ConfigError, StorageError
+from raytrain.data.files import DataFile
+from raytrain.errors import StorageError
 from raytrain.storage.location import local_cache
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 class Writer:
@@ -44,7 +45,7 @@ class Writer:
 
 
 def cached_arrays(
-    files: Sequence[str], options: Any, build: Callable[[Writer], dict[str, Any]]
+    files: Sequence[DataFile], options: Any, build: Callable[[Writer], dict[str, Any]]
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays that `build` writes and the facts that it returns, built only if need be.
 
@@ -53,8 +54,8 @@ def cached_arrays(
     An entry stands for these files and options, and is replaced when a file changes. Processes
     lock it, so one builds while the others wait; a killed one leaves no entry.
     """
-    entry = local_cache() / "data" / _digest([_FORMAT, files, options])
-    version = _digest([_identity(path) for path in files])
+    entry = local_cache() / "data" / _digest([_FORMAT, [f.location.url for f in files], options])
+    version = _digest([(file.size, file.version) for file in files])
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with entry.with_suffix(".lock").open("w") as lock:
@@ -69,15 +70,6 @@ def cached_arrays(
             f"Cannot build the data cache in {entry.parent}: {error}. Set RAYTRAIN_CACHE to a "
             "writable folder with enough space."
         ) from error
-
-
-def _identity(path: str) -> tuple[int, ...]:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    # The change time catches a rewrite that keeps the size and restores the modification time.
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _digest(value: Any) -> str:

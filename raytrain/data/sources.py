@@ -11,25 +11,31 @@ from loguru import logger
 from raytrain.config.data import DataConfig, validation_field
 from raytrain.config.root import Config
 from raytrain.data.base import split_of
+from raytrain.data.corpus.encoder import RETOKENIZED
 from raytrain.data.loader import TrainLoader, open_source
 from raytrain.data.loading.child import Child
 from raytrain.data.loading.fingerprint import Fingerprint, fingerprint, is_repeatable
+from raytrain.data.loading.grain_slices import wrapped_sources
 from raytrain.data.loading.readers import Lanes, Progress
 from raytrain.data.loading.stream_rows import whole_position
 from raytrain.data.mixture import has_stream, parts_of
 from raytrain.data.split import Totals, original_split
+from raytrain.data.text import TokenizedSource
 from raytrain.errors import ConfigError
 from raytrain.jobfile.bundle import CodeBundle, dumps
 
 _TRAIN = "dataloader_train"
+_TOKEN_RULES = 2
+"""Version 1 tokenized a prompt and its completion apart, and always added the special tokens."""
 _for_the_process = contextlib.ExitStack()
 
 
 class Sources:
     """The training source, the validation sources by metric prefix, and what a save keeps of them.
 
-    `record` is JSON: `fingerprints` by the source's name in messages, and for a run that keeps the
-    original split, `original_totals` by its name in the training mixture.
+    `record` is JSON: `fingerprints` by the source's name in messages, the version of the
+    `token_rules`, and for a run that keeps the original split, `original_totals` by its name in
+    the training mixture.
     """
 
     def __init__(self, config: Config, rank: int, gather: Callable[[Any], list[Any]]) -> None:
@@ -37,11 +43,13 @@ class Sources:
         self.validation_sets = config.validation_sets if config.trainer.run_validation else {}
         self.record: dict[str, Any] = {}
         self._original_totals: Totals | None = None
+        self._had_old_tokens = False
         self._open()
 
     def restore(self, meta: Mapping[str, Any], resources: contextlib.ExitStack) -> None:
         """Split the data as the run of `meta` did, until `resources` is closed."""
         self.record = dict(meta.get("sources", {}))
+        self._had_old_tokens = bool(meta.get("data")) and "token_rules" not in self.record
         if not meta.get("data") or ("sources" in meta and "original_totals" not in self.record):
             return
         totals = self.record["original_totals"] = dict(self.record.get("original_totals", {}))
@@ -71,8 +79,16 @@ class Sources:
                 _refuse_unlike(name, hosts)
         _refuse_reshuffled(stored, ours)
         if self._rank == 0:
-            _warn(stored, ours, random)
-        self.record["fingerprints"] = stored | ours
+            retokenized = _warn_of_new_tokens(parts) if self._had_old_tokens else set()
+            _warn({name: stored[name] for name in stored.keys() - retokenized}, ours, random)
+        self.record |= {"fingerprints": stored | ours, "token_rules": _TOKEN_RULES}
+
+    def to_match_the_model(self) -> dict[str, Any]:
+        """By name, the sources that must have the tokenizer of a pretrained model."""
+        sections = {validation_field(name): data for name, data in self.validation_sets.items()}
+        sections[_TRAIN] = self._config.dataloader_train  # type: ignore[assignment]
+        parts = self._parts().items()
+        return {n: part for n, part in parts if sections[n.partition(".source")[0]].check_tokenizer}
 
     def train_batches(
         self,
@@ -190,6 +206,24 @@ def _refuse_reshuffled(stored: Mapping[str, Fingerprint], ours: Mapping[str, Fin
                 f"slice the first {before} as before, and concatenate the rest to the training "
                 "slice."
             )
+
+
+def _warn_of_new_tokens(parts: Mapping[str, Any]) -> set[str]:
+    """Returns the names of the sources whose tokens differ from those of version 1."""
+    changed = {
+        name
+        for name, source in parts.items()
+        for each in (source, *wrapped_sources(source))
+        if isinstance(each, TokenizedSource) and each.counts.get(RETOKENIZED)
+    }
+    if changed:
+        logger.warning(
+            f"This run began with other tokens for {' and '.join(sorted(changed))}. A prompt and "
+            "its completion are now tokenized as one text, and start and end tokens are not "
+            "doubled. The run goes on with the new tokens, so it is not an exact continuation, and "
+            "the held-out examples may have moved. For an exact one, use the version that began it."
+        )
+    return changed
 
 
 def _warn(

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 
 import numpy as np
@@ -126,6 +126,42 @@ class Division:
 
     def _held(self, counts: np.ndarray) -> np.ndarray:
         return (counts * self._a + self._offsets) // self._b
+
+
+class ShardDivision(Division):
+    """A `Division` that does not read every file's key at the start, since that takes a request.
+
+    A key places only the held-out examples among a file's first b, and there are always a of those.
+    So the key of a file that has b examples is read when one of them is.
+    """
+
+    def __init__(
+        self, counts: np.ndarray, read_keys: Callable[[list[int]], list[int]], fraction: float
+    ) -> None:
+        firsts = np.minimum(counts, period := _ratio(fraction)[1])
+        short = np.flatnonzero((counts > 0) & (counts < period))
+        keys = np.arange(len(counts))
+        keys[short] = read_keys(short.tolist())
+        self._whole_files = Division(counts, keys, fraction)
+        self._read_keys, self._unread = read_keys, set(np.flatnonzero(counts >= period).tolist())
+        # Each file counts as two: its first examples, and the rest.
+        halves = np.stack([firsts, counts - firsts], 1), np.stack([keys, 0 * keys], 1)
+        super().__init__(halves[0].ravel(), halves[1].ravel(), fraction)
+
+    def is_lopsided(self) -> bool:
+        return self._whole_files.is_lopsided()
+
+    def select(self, side: str, indices: np.ndarray) -> np.ndarray:
+        halves = np.searchsorted(self._before[side][:-1], indices, "right") - 1
+        files = [
+            file
+            for file in np.unique(halves[halves % 2 == 0] // 2).tolist()
+            if file in self._unread
+        ]
+        for file, key in zip(files, self._read_keys(files), strict=True):
+            self._offsets[2 * file] = key % self._b
+            self._unread.discard(file)
+        return super().select(side, indices)
 
 
 class Split:

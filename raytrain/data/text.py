@@ -1,21 +1,27 @@
 """Language-model examples from text files: tokenized once, and cut to one length."""
 
-import re
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from loguru import logger
 
 from raytrain.data.base import BatchSource, check_length
 from raytrain.data.cache import Writer, cached_arrays
-from raytrain.data.files import Path, Paths, find_files, open_text
+from raytrain.data.corpus.encoder import Encoded, Encoder, describe_counts, in_batches
+from raytrain.data.corpus.reader import Piece, has_tables, without_side_files
+from raytrain.data.corpus.record import ReadOptions
+from raytrain.data.corpus.texts import Recipe, TextReader
+from raytrain.data.files import DataFile, Finder, Path, Paths
 from raytrain.data.split import Division, Split, check_split, key_past_header
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import ConfigError
+from raytrain.storage.location import Location
 
-_CHUNK = 1 << 16
-_WORD_END = re.compile(r"(?s).*\w(?=\s)")
+Encode = Callable[[DataFile], Iterator[Encoded]]
+
+_LARGE_CORPUS = 10 << 30
 
 
 class Windows:
@@ -78,30 +84,74 @@ class Windows:
 
 
 class TokenizedSource(BatchSource):
-    """The base of sources whose files are tokenized once, into the cache. Has `vocab_size`."""
+    """The base of sources whose files are tokenized once, into the cache.
+
+    It has `tokenizer`, `vocab_size`, and `counts`: of the records, and of those cut or left out.
+    """
 
     def __init__(
-        self, paths: Paths, length: int, tokenizer: Path | None, encoding: str | None
+        self,
+        paths: Paths,
+        length: int,
+        tokenizer: Path | None,
+        options: ReadOptions,
+        storage_options: Mapping[str, Any] | None,
     ) -> None:
         self._owner = type(self).__name__
         self.length = check_length(length, self._owner)
-        self.files = find_files(paths, self._owner)
-        self.tokenizer = Tokenizer(tokenizer)
-        self._encoding = encoding
+        self._files = Finder(self._owner, storage_options).find(paths, self._choose)
+        self.files = list(map(str, self._files))
+        self.tokenizer = Tokenizer(tokenizer, storage_options)
+        self._options, self._recipe = options, Recipe()
 
-    def _open(self, options: list[Any], write: Callable[[Writer], None]) -> dict[str, np.ndarray]:
+    def describe_counts(self) -> str | None:
+        """A sentence on the records that were cut or left out, if any were."""
+        return describe_counts(self._recipe.kind, self.counts, self.length)
+
+    def _choose(self, files: list[Location]) -> list[Location]:
+        """Those to read, of the files below a folder."""
+        return without_side_files(files)
+
+    def _open(
+        self, settings: list[Any], write: Callable[[Writer, Encode], dict[str, int]]
+    ) -> dict[str, np.ndarray]:
+        """The cached arrays. `write` makes them, and returns counts of its own."""
+        tokenizer, text_files = self.tokenizer, self._options.format == "text"
+
         def build(writer: Writer) -> dict[str, Any]:
-            if self.tokenizer.name:
+            if tokenizer.name:
                 logger.info(f"Tokenizing {len(self.files)} files; this happens once on each host.")
-            writer.append("tokens", np.empty(0, self.tokenizer.dtype))
-            write(writer)
-            return {"vocab_size": self.tokenizer.vocab_size}
+            if sum(file.size for file in self._files) > _LARGE_CORPUS:
+                logger.warning(
+                    "`raytrain tokenize` would do a corpus this large once for all hosts."
+                )
+            reader = TextReader(self._recipe, self._options, tokenizer, text_files=text_files)
+            encoder = Encoder(tokenizer, self._recipe.kind)
 
-        key = [self.tokenizer.files or self.tokenizer.name, self._encoding, *options]
-        arrays, facts = cached_arrays([*self.files, *self.tokenizer.files], key, build)
+            def encode(file: DataFile) -> Iterator[Encoded]:
+                for texts in in_batches(reader.read(Piece(file))):
+                    yield from encoder.encode(texts)
+
+            writer.append("tokens", np.empty(0, tokenizer.dtype))
+            counts = write(writer, encode)
+            return {"vocab_size": tokenizer.vocab_size, "counts": {**encoder.counts, **counts}}
+
+        stored = list(tokenizer.definition.stored().values()) if tokenizer.definition else []
+        key = [dataclasses.asdict(self._recipe), dataclasses.asdict(self._options), *settings]
+        arrays, facts = cached_arrays(
+            [*self._files, *stored], [bool(stored) or tokenizer.name, key], build
+        )
         self.vocab_size: int = facts["vocab_size"]
+        self.counts: dict[str, int] = facts["counts"]
         self._digest = arrays["digest"]
         return arrays
+
+    def _write_documents(self, writer: Writer, encode: Encode) -> dict[str, int]:
+        for file in self._files:
+            for document in encode(file):
+                writer.append("tokens", document.tokens)
+            writer.append("ends", np.array([writer.lengths["tokens"]], np.int64))
+        return {}
 
     def _fingerprint_arrays(self) -> list[np.ndarray]:
         return [self._digest]
@@ -122,9 +172,10 @@ class TokenizedSource(BatchSource):
 class TextSource(TokenizedSource):
     """Text files, joined and cut into examples `{"tokens": int32[length]}`.
 
-    `paths` holds files, folders and glob patterns. `tokenizer` is None for bytes, or a Hugging
-    Face name or folder. With `split` "train" or "validation", the source is one side of a fixed
-    division that holds out `validation_fraction` of the examples.
+    `paths` holds files, folders and glob patterns, on a disk or at fsspec URLs. Of a Parquet or
+    Arrow file, the column "text" is read. `tokenizer` is None for bytes, or a Hugging Face name or
+    folder. With `split` "train" or "validation", the source is one side of a fixed division that
+    holds out `validation_fraction` of the examples.
     """
 
     def __init__(
@@ -136,38 +187,13 @@ class TextSource(TokenizedSource):
         split: str | None = None,
         validation_fraction: float = 0.01,
         encoding: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(paths, length, tokenizer, encoding)
-        self._cut(self._open(["text"], self._write), split, validation_fraction)
+        super().__init__(paths, length, tokenizer, ReadOptions("text", encoding), storage_options)
+        self._cut(self._open([], self._write_documents), split, validation_fraction)
 
     def read_batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         return {"tokens": self._windows.read(indices)}
 
-    def _write(self, writer: Writer) -> None:
-        for path in self.files:
-            last = ""
-            with open_text(path, self._encoding) as file:
-                for chunks in _chunks(file):
-                    if not last:
-                        writer.append("tokens", self.tokenizer.opening)
-                    writer.append("tokens", np.concatenate(self.tokenizer.encode_batch(chunks)))
-                    last = chunks[-1]
-            if last:
-                writer.append("tokens", self.tokenizer.closing(last))
-            writer.append("ends", np.array([writer.lengths["tokens"]], np.int64))
-
-
-def _chunks(file: IO[str], together: int = 32) -> Iterator[list[str]]:
-    """The text in chunks that end with a word, grouped so that they tokenize in parallel."""
-    chunks, rest = [], ""
-    while text := file.read(_CHUNK):
-        text = rest + text
-        word = _WORD_END.match(text) if len(text) >= _CHUNK else None
-        cut = word.end() if word else len(text)
-        chunks.append(text[:cut])
-        rest = text[cut:]
-        if len(chunks) == together:
-            yield chunks
-            chunks = []
-    if chunks := [*chunks, rest] if rest else chunks:
-        yield chunks
+    def _choose(self, files: list[Location]) -> list[Location]:
+        return without_side_files(files) if has_tables(files) else files

@@ -13,11 +13,13 @@ from flax import nnx
 from loguru import logger
 
 from raytrain import paths
+from raytrain.data.tokenizer import Tokenizer
 from raytrain.distributed.shards import is_key
 from raytrain.errors import import_extra
 from raytrain.models import graph, hub
 from raytrain.models.llama import LlamaForCausalLM, LlamaForSequenceClassification, LlamaModel
 from raytrain.models.lora import FrozenLinear
+from raytrain.storage.location import Location
 
 Tensors = Iterator[tuple[str, np.ndarray]]
 FILE_BYTES = 5 * 10**9
@@ -61,7 +63,11 @@ def save_arrays(weights: Mapping[str, Any], folder: Path, *, dtype: str = "float
 
 
 def save_tokenizer(tokenizer: str, folder: Path) -> bool:
-    """Copy a tokenizer, given by name, folder or `tokenizer.json`. False if it has no files."""
+    """Copy a tokenizer, given by name, folder, URL or `tokenizer.json`. False if it has none."""
+    if "://" in tokenizer:
+        for name, content in Tokenizer(tokenizer).files().items():
+            (Location(folder) / name).write_bytes(content)
+        return True
     if (file := Path(tokenizer).expanduser()).is_file():
         found = {"tokenizer.json": file}
     else:

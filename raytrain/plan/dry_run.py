@@ -77,7 +77,8 @@ def _example(config: Config) -> PyTree:
     source = config.dataloader_train.source
     length = source.kwargs.get("length")
     if source.resolve() in (TextSource, TokenSource) and isinstance(length, int):
-        return {"tokens": jax.ShapeDtypeStruct((length,), np.int32)}
+        fields = ("tokens", "segment_ids") if source.kwargs.get("segments") else ("tokens",)
+        return dict.fromkeys(fields, jax.ShapeDtypeStruct((length,), np.int32))
     opened = open_source(config.dataloader_train, "dataloader_train")
     batch = first_examples(opened, 1, config.trainer.seed)
     return jax.tree.map(

@@ -203,6 +203,25 @@ class Location:
         except FileNotFoundError:
             return {}
 
+    def details(self, method: str) -> Sequence[tuple["Location", Mapping[str, Any]]]:
+        """What fsspec's `info`, `ls`, `find` or `glob` says of this remote place, or pattern."""
+
+        def remotely(fs: Any, path: str) -> Sequence[tuple[Location, Mapping[str, Any]]]:
+            if method == "info":
+                return [(self, fs.info(path))]
+            found = getattr(fs, method)(path, detail=True)
+            # Some file systems keep the scheme in their paths, and a chained URL goes on after it.
+            start, _, end = self.url.rpartition(path.lstrip("/"))
+            rows = found.values() if isinstance(found, dict) else found
+            named = ((row["name"].lstrip("/"), row) for row in rows)
+            return [(Location(start + n + end, self.options), r) for n, r in named if n[-1:] != "/"]
+
+        assert not self.is_local
+        try:
+            return self._try("list", tuple, remotely)
+        except FileNotFoundError:
+            return []
+
     def delete(self) -> None:
         """Remove the file, or the folder and all below it. It need not exist."""
 

@@ -1,5 +1,6 @@
 """A checkpoint's weights, for use elsewhere."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -20,16 +21,18 @@ from raytrain.config.compare import equivalent
 from raytrain.config.core.describe import describe
 from raytrain.config.core.lazy import Lazy
 from raytrain.config.parse.builder import build_field
+from raytrain.data.token_shards.folder import read_manifest, tokenizer_of
 from raytrain.distributed import shards
-from raytrain.errors import ConfigError, did_you_mean
+from raytrain.errors import ConfigError, RaytrainError, did_you_mean
 from raytrain.jobfile.loading import load_config
 from raytrain.models import graph, hf_export, jax_export
 from raytrain.run.checkpoints import find_candidates, read_meta
+from raytrain.storage.location import Location
 from raytrain.trainer.model.skeleton import Skeleton
 from raytrain.trainer.model.tree_model import make_skeleton
 
 FORMATS = ("safetensors", "jax")
-_TEXT_SOURCES = ("TextSource", "JsonLinesSource")
+_TEXT_SOURCES = ("TextSource", "RecordSource", "JsonLinesSource")
 
 
 def export_checkpoint(
@@ -185,7 +188,7 @@ def _save_tokenizer(model: Any, data: Mapping[str, Any], folder: Path) -> None:
             hf_export.save_byte_tokenizer(folder)
         elif not name or not hf_export.save_tokenizer(name, folder):
             logger.warning("No tokenizer is known for this run. Copy yours into the folder.")
-    except ConfigError as error:
+    except RaytrainError as error:
         logger.warning(f"The tokenizer is left out: {error}")
 
 
@@ -195,5 +198,17 @@ def _tokenizers(value: Any) -> set[str | None]:
         is_text = str(value.get("_target_")).endswith(_TEXT_SOURCES)
         if is_text or isinstance(value.get("tokenizer"), str):
             return {value.get("tokenizer")}
+        if str(value.get("_target_")).endswith("TokenSource"):
+            return _tokenizers_of_folders(value.get("paths"), value.get("storage_options"))
         value = list(value.values())
     return set().union(*map(_tokenizers, value)) if isinstance(value, list) else set()
+
+
+def _tokenizers_of_folders(paths: Any, options: Any) -> set[str | None]:
+    """The copy of the tokenizer in a folder of `raytrain tokenize`, if that is still there."""
+    first = next(iter(paths), None) if isinstance(paths, list) else paths
+    with contextlib.suppress(RaytrainError):
+        if isinstance(first, str):
+            folder = Location(first, options)
+            return {tokenizer_of(folder, read_manifest(folder)).name}
+    return set()

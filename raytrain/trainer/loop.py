@@ -14,6 +14,8 @@ from raytrain.engine.engine import Engine, Leaving
 from raytrain.engine.failures import describe_failure
 from raytrain.engine.mesh import make_mesh
 from raytrain.errors import ConfigError, RunFailed
+from raytrain.models.registry import pretrained_weights
+from raytrain.models.tokenizer_check import find_mismatch, pretrained_names
 from raytrain.protocol.link import Link
 from raytrain.protocol.messages import Outcome
 from raytrain.trainer.context import HookContext
@@ -146,7 +148,21 @@ class _Loop:
             self.error_saves.save()
             raise
         if not self.engine.link.is_restart:
+            self.check_tokenizer()
             self.validation.trace()
+
+    def check_tokenizer(self) -> None:
+        """A run that has begun is only warned: by now its weights know the tokens that it had."""
+        loaders = {
+            **pretrained_weights(self.program.parts.skeleton.abstract_model),
+            **self.config.checkpoint.init,
+        }
+        models = pretrained_names(loaders.values())
+        if models and (problem := find_mismatch(models, self.sources.to_match_the_model())):
+            if self.engine.step == 0:
+                raise ConfigError(problem)
+            if self.engine.rank == 0:
+                logger.warning(problem)
 
     def load_batches(self) -> Iterator[Any]:
         """Put each batch into `ctx.batch`, where hooks may replace it, and yield its position."""

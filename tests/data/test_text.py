@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import raytrain as rt
-from raytrain.data import text as text_module
 from raytrain.data.cache import cached_arrays
+from raytrain.data.corpus import texts as text_module
+from raytrain.data.files import local_file
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import StorageError
 
@@ -130,7 +131,7 @@ def test_a_mark_in_the_named_encoding_is_not_text(write, encoding):
         (TEXT, {"validation_fraction": 10}, "at most 0.5"),
         ("abcd", {"split": "train"}, "cannot be split"),
         (TEXT, {"tokenizer": "/no/such/folder"}, "neither a folder"),
-        (TEXT, {"paths": "memory://texts/a.txt"}, "TokenSource"),
+        (TEXT, {"paths": "memory://texts/a.txt"}, "found no file"),
         (TEXT, {"paths": []}, "list of paths"),
     ],
 )
@@ -144,7 +145,7 @@ def test_bad_text(write, content, options, message):
     [
         ("\n\n", "is empty"),
         ('{"text": "a"}\n\n{"text": "b', "line 3, is not valid JSON"),
-        ('[{"text": "a"}]', "line 1, holds a list"),
+        ('{"text": "a"}\n[{"text": "a"}]', "line 2, holds a list"),
         ('{"Text": "a"}', "Did you mean 'Text'"),
         ('{"text": null}', "must be a string, not null"),
         ('{"prompt": "a", "completion": "b"}\n{"prompt": "a"}', "line 2, has no field"),
@@ -166,7 +167,7 @@ def test_prompts_and_padding_are_masked(write):
 
 
 def test_packed_pairs_are_segments(write, words):
-    pairs = [("a", "b"), ("c", "d"), ("a a", "b")]
+    pairs = [("a", " b"), ("c ", "d"), ("a a", " b")]
     path = write([{"prompt": p, "completion": c} for p, c in pairs])
     source = rt.JsonLinesSource(path, 9, words, pack=True)
     assert column(source) == [[1, 3, 4, 2, 1, 5, 6, 2, 0], [1, 3, 3, 4, 2, 0, 0, 0, 0]]
@@ -208,7 +209,7 @@ def test_a_damaged_or_unfinished_cache_is_rebuilt(write, cache, name, damage):
 
 
 def test_hosts_on_one_machine_build_the_cache_once(write):
-    files, builds = [str(write("x"))], []
+    files, builds = [local_file(str(write("x")))], []
 
     def build(writer):
         builds.append(1)

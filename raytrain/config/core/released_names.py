@@ -11,6 +11,7 @@ MOVED_NAMES = {
     "raytrain.data.arrays.ArraySource": "raytrain.ArraySource",
     "raytrain.data.arrays.IdxSource": "raytrain.IdxSource",
     "raytrain.data.base.Split": "raytrain.data.split.Split",
+    "raytrain.data.jsonl.JsonLinesSource": "raytrain.JsonLinesSource",
     "raytrain.data.shards.TokenSource": "raytrain.TokenSource",
     "raytrain.models.lora.Frozen": "raytrain.models.graph.Frozen",
     "raytrain.models.registry.ModuleRegistration": (

@@ -1,0 +1,93 @@
+"""Maps a function over items on Ray Data, which places the tasks and repeats those that die."""
+
+import logging
+import os
+import pickle
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
+import numpy as np
+from loguru import logger
+
+from raytrain.cluster.connect import connect_to
+from raytrain.cluster.local_cluster import LocalCluster
+from raytrain.errors import RaytrainError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_made: dict[str, tuple[Callable[[Any], Any], Sequence[Any]]] = {}
+"""In a worker process, the function and the items of the map that it last served."""
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_on_ray(
+    make: Callable[[int], Callable[[Item], Result]],
+    items: Sequence[Item],
+    *,
+    address: str | None = None,
+    workers: int | None = None,
+) -> Generator[tuple[Item, Result], None, None]:
+    """Each item with its result, as they finish. An item may be begun more than once.
+
+    Each worker process calls `make(cpus)` once, for the function. Without a cluster to join, a
+    private one is started. `workers` limits the items that are under way at once.
+    """
+    cpus = max(workers or 0, usable_cpus())
+    processes = min(workers or cpus, len(items))
+    with connect_to(address, lambda: LocalCluster(cpus=cpus, prestart=processes)):
+        import ray
+        import ray.data
+
+        _keep_quiet(ray.data.DataContext.get_current())
+        nodes = [int(n["Resources"].get("CPU", 0)) for n in ray.nodes() if n["Alive"]]
+        if not any(nodes):
+            logger.warning("The cluster has no CPUs yet. Waiting for a node that has some.")
+        # With few items, each gets several cores for its threads.
+        spare = sum(nodes) // min(workers or len(items), len(items))
+        each = max(1, min([spare, *filter(None, nodes)]))
+        work = ray.put(cloudpickle.dumps((make, items)))
+        dataset = ray.data.range(len(items), override_num_blocks=len(items)).map_batches(
+            _do_items,  # type: ignore[arg-type]
+            batch_size=None,
+            fn_args=([work], each),
+            num_cpus=each,
+            compute=ray.data.TaskPoolStrategy(size=workers),
+        )
+        try:
+            for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+                for number, answer in zip(batch["id"], batch["answer"], strict=True):
+                    if isinstance(result := pickle.loads(answer), RaytrainError):
+                        raise result
+                    yield items[number], result
+        except ray.exceptions.RayError as error:
+            raise RaytrainError(f"Ray could not finish the work: {error}") from None
+
+
+def _do_items(batch: dict[str, np.ndarray], work: list[Any], cpus: int) -> dict[str, Any]:
+    """A task. A user's mistake is an answer, so that it arrives without a traceback."""
+    import ray
+
+    def answer(number: int) -> Any:
+        try:
+            if (key := work[0].hex()) not in _made:
+                make, items = pickle.loads(ray.get(work[0]))
+                _made.clear()
+                _made[key] = make(cpus), items
+            function, items = _made[key]
+            return function(items[number])
+        except RaytrainError as error:
+            return error
+
+    answers = [pickle.dumps(answer(number)) for number in batch["id"]]
+    return {"id": batch["id"], "answer": np.array(answers, object)}
+
+
+def _keep_quiet(context: Any) -> None:
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)

@@ -1,0 +1,106 @@
+"""Reads a conversation from a record, in the form of `transformers` and OpenAI, or of ShareGPT."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from raytrain.errors import ConfigError, did_you_mean
+
+Message = dict[str, Any]
+
+FIELDS = ("messages", "conversations", "conversation")
+"""The usual names of the field that holds the messages."""
+OTHER_FIELDS = ("system", "tools", "documents", "chat_template_kwargs")
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
+    "system": "system",
+    "function_call": "assistant",
+}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    variables: dict[str, Any]
+    """What else the template is given, such as `tools`."""
+
+
+def read_conversation(record: Mapping[str, Any], fields: Sequence[str]) -> Conversation:
+    """`fields` is the field of the messages, or those of a prompt's and a completion's."""
+    *prompt, messages = (_messages(record[field], field) for field in fields)
+    messages = [{**m, "weight": 0} for part in prompt for m in part] + messages
+    system = record.get("system")
+    if system and isinstance(system, str) and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    variables = dict(
+        _parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
+    )
+    for name in ("tools", "documents"):
+        if record.get(name):
+            variables[name] = _parsed(record[name], name, list) or None
+    return Conversation(messages, variables)
+
+
+def _parsed(value: Any, name: str, kind: type) -> Any:
+    """A table's cell often holds nested data as JSON text."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value, strict=False)
+        except (ValueError, RecursionError):
+            raise ConfigError(f"'{name}' is text that is not JSON: {value!r:.60}.") from None
+    if not isinstance(value, kind):
+        raise ConfigError(f"'{name}' must be a {kind.__name__}, not {value!r:.60}.")
+    return value
+
+
+def _messages(value: Any, field: str) -> list[Message]:
+    return [_message(each, n) for n, each in enumerate(_parsed(value, field, list), 1)]
+
+
+def _message(given: Any, number: int) -> Message:
+    if not isinstance(given, dict) or not {"role", "from"} & given.keys():
+        raise ConfigError(
+            f"message {number} must be an object with 'role' and 'content', or with 'from' and "
+            f"'value', not {given!r:.60}."
+        )
+    message = {key: value for key, value in given.items() if value is not None}
+    if "role" not in message:
+        message = _from_sharegpt(message, number)
+    elif not isinstance(role := message["role"], str):
+        raise ConfigError(f"the role of message {number} must be a string, not {role!r:.40}.")
+    elif role.lower() in ("human", "gpt", "user", "assistant", "system"):
+        message["role"] = _SHAREGPT_ROLES[role.lower()]
+    if "content" not in message and "tool_calls" not in message:
+        raise ConfigError(f"message {number} has no content.")
+    if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):
+        # Templates differ in the name under which they look for it.
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    return message
+
+
+def _from_sharegpt(message: Message, number: int) -> Message:
+    speaker = str(message.pop("from", None)).lower()
+    if speaker not in _SHAREGPT_ROLES:
+        hint = did_you_mean(speaker, _SHAREGPT_ROLES)
+        raise ConfigError(f"message {number} is from '{speaker}', whose role is unknown. {hint}")
+    message["role"] = _SHAREGPT_ROLES[speaker]
+    if "value" in message:
+        message["content"] = message.pop("value")
+    if speaker == "function_call" and "content" in message:
+        calls = _parsed(message["content"], "function_call", object)
+        calls = calls if isinstance(calls, list) else [calls]
+        message["content"] = ""
+        message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+    return message
+
+
+def called_tools(conversation: Conversation) -> list[str]:
+    """The names of the functions that the turns to predict call."""
+    turns = (message for message in conversation.messages if message.get("weight", 1))
+    calls = (
+        call for turn in turns for call in turn.get("tool_calls", ()) if isinstance(call, dict)
+    )
+    functions = (call.get("function") or call for call in calls)
+    return [str(each.get("name", "")) for each in functions if isinstance(each, dict)]
