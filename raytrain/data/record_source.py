@@ -121,7 +121,7 @@ class RecordSource(TokenizedSource):
                         room = self.length
                     rooms[name] = room - len(tokens)
                 flags[0] = _FIRST
-                writer.append("tokens", tokens.astype(self.tokenizer.dtype))
+                writer.append("tokens", tokens)
                 writer.append("flags", flags)
                 written += len(tokens)
             writer.append("counts", np.array([writer.lengths["starts_by_file"] - before], np.int64))

@@ -92,6 +92,7 @@ class Encoder:
             predicted[found[start][0] : found[end][1]] = True
         predicted[:1] = False
         self.counts[LACKING_CALLS] += text.lacks_tool_calls
+        tokens = tokens.astype(self._tokenizer.dtype)
         return Encoded(text, tokens, predicted) if predicted.any() else None
 
     def _enclosed(self, text: Text, tokens: np.ndarray, last: str) -> tuple[np.ndarray, int]:
