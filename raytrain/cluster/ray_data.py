@@ -1,5 +1,6 @@
 """Maps a function over items on Ray Data, which places the tasks and repeats those that die."""
 
+import functools
 import logging
 import os
 import pickle
@@ -16,6 +17,10 @@ from raytrain.errors import RaytrainError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_MOST_THREADS = 8
+_QUEUED = 256
+"""Tasks that may wait for a CPU, even on a small cluster. An autoscaler adds nodes for them."""
 
 _made: dict[str, tuple[Callable[[Any], Any], Sequence[Any]]] = {}
 """In a worker process, the function and the items of the map that it last served."""
@@ -37,27 +42,31 @@ def map_on_ray(
     Each worker process calls `make(cpus)` once, for the function. Without a cluster to join, a
     private one is started. `workers` limits the items that are under way at once.
     """
-    cpus = max(workers or 0, usable_cpus())
-    processes = min(workers or cpus, len(items))
-    with connect_to(address, lambda: LocalCluster(cpus=cpus, prestart=processes)):
+    cpus = workers or usable_cpus()
+    cluster = functools.partial(LocalCluster, cpus=cpus, prestart=min(cpus, len(items)))
+    with connect_to(address, cluster) as is_private:
         import ray
         import ray.data
 
-        _keep_quiet(ray.data.DataContext.get_current())
-        nodes = [int(n["Resources"].get("CPU", 0)) for n in ray.nodes() if n["Alive"]]
-        if not any(nodes):
-            logger.warning("The cluster has no CPUs yet. Waiting for a node that has some.")
+        from raytrain import ray_internals
+
+        free = [int(node.get("CPU", 0)) for node in ray_internals.free_resources().values()]
+        if not any(free) and not is_private:
+            logger.info("No CPU of the cluster is free yet. The work starts when one is.")
         # With few items, each gets several cores for its threads.
-        spare = sum(nodes) // min(workers or len(items), len(items))
-        each = max(1, min([spare, *filter(None, nodes)]))
+        spare = (workers or sum(free)) // len(items)
+        each = max(1, min([spare, _MOST_THREADS, *filter(None, free)]))
+        queued = workers if workers and not is_private else max(2 * sum(free), _QUEUED)
         work = ray.put(cloudpickle.dumps((make, items)))
-        dataset = ray.data.range(len(items), override_num_blocks=len(items)).map_batches(
-            _do_items,  # type: ignore[arg-type]
-            batch_size=None,
-            fn_args=([work], each),
-            num_cpus=each,
-            compute=ray.data.TaskPoolStrategy(size=workers),
-        )
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        with ray.data.DataContext.current(_context()):
+            dataset = ray.data.range(len(items), override_num_blocks=len(items)).map_batches(
+                _do_items,  # type: ignore[arg-type]
+                batch_size=None,
+                fn_args=([work], each),
+                num_cpus=each,
+                compute=ray.data.TaskPoolStrategy(size=min(queued, len(items))),
+            )
         try:
             for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
                 for number, answer in zip(batch["id"], batch["answer"], strict=True):
@@ -87,7 +96,12 @@ def _do_items(batch: dict[str, np.ndarray], work: list[Any], cpus: int) -> dict[
     return {"id": batch["id"], "answer": np.array(answers, object)}
 
 
-def _keep_quiet(context: Any) -> None:
-    context.enable_progress_bars = False
-    context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+def _context() -> Any:
+    import ray.data
+
+    context = ray.data.DataContext.get_current().copy()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    # The answers take no memory to speak of. So tasks may queue in Ray's scheduler, which starts
+    # the next at once. Ray Data's own would leave a worker idle for 0.2 s after each.
+    context.op_resource_reservation_enabled = False
+    return context
