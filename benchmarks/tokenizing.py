@@ -1,4 +1,4 @@
-"""`raytrain tokenize`: its speed beside `tokenizers` and `datasets`, and its growth with the corpus.
+"""`raytrain tokenize`: its speed beside `tokenizers` and `datasets`, and on a larger corpus.
 
 The corpus is the Python source of the installed packages, in documents of up to 8,000 characters.
 """

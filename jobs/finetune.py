@@ -7,7 +7,7 @@ Without `paths` it reads the source of Python's standard library. More overrides
 
     LoRA              model.lora_rank=8 scheduler.learning_rate=1e-3
     over 4-bit        model.quantization=nf4
-    JSON Lines        dataloader_train.source._target_=raytrain.JsonLinesSource
+    JSON, CSV         dataloader_train.source._target_=raytrain.RecordSource
     another model     model.pretrained=NAME dataloader_train.source.tokenizer=NAME
     one GPU           --local trainer.compute_dtype=bfloat16
 """

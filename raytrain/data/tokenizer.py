@@ -129,9 +129,8 @@ class Tokenizer:
         """The tokens by id, and the ids of the added ones."""
         if self.name is None:
             return {byte: f"<0x{byte:02X}>" for byte in range(256)}, set()
-        backend = self._loaded.backend
-        tokens = {number: token for token, number in backend.get_vocab().items()}
-        return tokens, set(backend.get_added_tokens_decoder())
+        tokens = {number: token for token, number in self._loaded.backend.get_vocab().items()}
+        return tokens, {token["id"] for token in self._json(names.MAIN).get("added_tokens") or ()}
 
     def _json(self, name: str) -> dict[str, Any]:
         content = self.definition and self.definition.read(name)

@@ -10,7 +10,9 @@ from raytrain.errors import ConfigError
 JOBS = Path(__file__).parents[2] / "jobs"
 
 
-@pytest.mark.parametrize("job", ["gpt.py", "finetune.py", "llama_8b.py", "tiny_llama.yaml"])
+@pytest.mark.parametrize(
+    "job", ["gpt.py", "finetune.py", "chat.py", "llama_8b.py", "tiny_llama.yaml"]
+)
 def test_one_override_moves_training_and_validation_to_the_users_files(job):
     config = rt.load_config(JOBS / job, ["dataloader_train.source.paths=my books/*.txt"])
     train, validation = config.dataloader_train.source, config.validation_sets["val"].source

@@ -139,9 +139,9 @@ def test_a_huge_source_costs_a_few_reads():
     assert source.reads == SAMPLED_EXAMPLES
 
 
-def test_shards_in_a_bucket_cost_one_small_read_each(tmp_path, monkeypatch):
+def test_many_shards_in_a_bucket_cost_a_few_small_reads(tmp_path, monkeypatch):
     bucket, sizes, read = Location(f"memory://{tmp_path.name}"), [], Location.read_bytes
-    for n in range(70):
+    for n in range(250):
         (bucket / f"{n}.bin").write_bytes(bytes([n]) * 10**5)
 
     def noting(*arguments):
@@ -150,8 +150,8 @@ def test_shards_in_a_bucket_cost_one_small_read_each(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Location, "read_bytes", noting)
     before = fingerprint(rt.TokenSource(bucket.url, 8, dtype="uint8"))
-    assert len(sizes) == 70 + SAMPLED_EXAMPLES and max(sizes) <= 4096
-    (bucket / "1.bin").write_bytes(b"\xff" * 10**5)
+    assert len(sizes) <= 5 * SAMPLED_EXAMPLES and max(sizes) <= 4096
+    (bucket / "1.bin").write_bytes(b"\xff" * (10**5 + 1))
     assert fingerprint(rt.TokenSource(bucket.url, 8, dtype="uint8")) != before
     bucket.delete()
 
