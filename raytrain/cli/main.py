@@ -1,5 +1,6 @@
 """The `raytrain` command: its subcommands and its exit status."""
 
+import io
 import os
 import signal
 import sys
@@ -49,6 +50,8 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     """Exit with 0 when done, 1 on failure, 2 on invalid input, and 128+N after signal N."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Output may quote data in any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_app()(prog_name="raytrain")
     except RunStopped as stop:

@@ -19,6 +19,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_THREADS = 8
+_RETRIES = 10
+"""By default, an item that kills every worker would be tried for ever."""
 _QUEUED = 256
 """Tasks that may wait for a CPU, even on a small cluster. An autoscaler adds nodes for them."""
 
@@ -65,6 +67,7 @@ def map_on_ray(
                 batch_size=None,
                 fn_args=([work], each),
                 num_cpus=each,
+                max_retries=_RETRIES,
                 compute=ray.data.TaskPoolStrategy(size=min(queued, len(items))),
             )
         try:

@@ -135,7 +135,9 @@ class Finder:
     def _below(self, folder: Location) -> list[Location]:
         if folder.is_local:
             return list(map(Location, walk(folder.url))) if os.path.isdir(folder.url) else []
-        below = self._remember(folder, "find")
+        found = self._remember(folder, "find")
+        start = folder.url.partition("::")[0].rstrip("/") + "/"
+        below = [each for each in found if each.url.startswith(start)]
         self._listed |= {each.parent.url: True for each in below}
         return sorted(_without_hidden(folder, below), key=lambda each: each.url)
 

@@ -182,9 +182,10 @@ class TokenSource(BatchSource):
         self.tokenizer = first.tokenizer
         for folder in self._folders:
             problem, tokenizer = None, given or first.tokenizer
+            is_same = not given and folder.tokenizer_digest == first.tokenizer_digest
             if dtype and dtype.itemsize != folder.dtype.itemsize:
                 problem = f"holds {folder.dtype.name}, and dtype is {dtype}. Leave dtype out"
-            elif not folder.tokenizer.agrees_with(tokenizer):
+            elif not (is_same or folder.tokenizer.agrees_with(tokenizer)):
                 problem = f"was tokenized with {folder.tokenizer}, which differs from {tokenizer}"
             elif bool(folder.held_out) != bool(first.held_out):
                 problem = f"and {first.location} must both hold out documents, or neither"

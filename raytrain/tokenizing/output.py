@@ -11,6 +11,7 @@ from raytrain.data.corpus.encoder import RETOKENIZED
 from raytrain.data.files import DataFile
 from raytrain.data.split import SIDES
 from raytrain.data.token_shards.folder import FORMAT, MANIFEST, PLAN, SHARD_NAME, TOKENIZER
+from raytrain.data.tokenizer_files import TEMPLATE, TOOL_TEMPLATE
 from raytrain.errors import ConfigError, StorageError
 from raytrain.redaction import without_secrets
 from raytrain.storage.location import PARTIAL, Location, in_parallel
@@ -43,7 +44,14 @@ def begin(job: Job, inputs: Sequence[DataFile], parts: Sequence[Part]) -> list[R
     if MANIFEST in present and not all(receipt.is_done for receipt in receipts):
         (folder / MANIFEST).delete()
     _write_if_changed(folder / PLAN, _as_json(plan))
-    for name, content in job.tokenizer.files().items():
+    files = job.tokenizer.files()
+    if files and job.recipe.chat_template:  # An export of the trained model takes these files.
+        files = {name: files[name] for name in files if name != TOOL_TEMPLATE}
+        files[TEMPLATE] = job.recipe.chat_template.encode()
+    for name in {name for name in present if name.startswith(f"{TOKENIZER}/")}:
+        if name.removeprefix(f"{TOKENIZER}/") not in files:  # Of a first try that wrote no shard.
+            (folder / name).delete()
+    for name, content in files.items():
         _write_if_changed(folder / TOKENIZER / name, content)
     return receipts
 
@@ -84,6 +92,7 @@ def _manifest(job: Job, receipts: Sequence[Receipt]) -> dict[str, Any]:
         "format": FORMAT,
         "kind": job.recipe.kind,
         "tokenizer": job.tokenizer.name and without_secrets(job.tokenizer.name),
+        "tokenizer_digest": job.settings["tokenizer"],
         "vocab_size": job.tokenizer.vocab_size,
         "dtype": job.tokenizer.dtype.name,
         "loss_mask": job.has_mask,

@@ -1,6 +1,5 @@
 """A checkpoint's weights, for use elsewhere."""
 
-import contextlib
 import os
 import shutil
 import tempfile
@@ -21,18 +20,16 @@ from raytrain.config.compare import equivalent
 from raytrain.config.core.describe import describe
 from raytrain.config.core.lazy import Lazy
 from raytrain.config.parse.builder import build_field
-from raytrain.data.token_shards.folder import read_manifest, tokenizer_of
 from raytrain.distributed import shards
-from raytrain.errors import ConfigError, RaytrainError, did_you_mean
+from raytrain.errors import ConfigError, did_you_mean
 from raytrain.jobfile.loading import load_config
 from raytrain.models import graph, hf_export, jax_export
 from raytrain.run.checkpoints import find_candidates, read_meta
-from raytrain.storage.location import Location
+from raytrain.trainer.export_tokenizer import export_tokenizer
 from raytrain.trainer.model.skeleton import Skeleton
 from raytrain.trainer.model.tree_model import make_skeleton
 
 FORMATS = ("safetensors", "jax")
-_TEXT_SOURCES = ("TextSource", "RecordSource", "JsonLinesSource")
 
 
 def export_checkpoint(
@@ -78,7 +75,7 @@ def export_checkpoint(
         elif format == "safetensors":
             hf_export.save_safetensors(model, draft, dtype=dtype)
             if hf_export.hf_architecture(model):
-                _save_tokenizer(model, saved["dataloader_train"], draft)
+                export_tokenizer(model, saved["dataloader_train"], draft)
         else:
             kind = input_dtype or ("int32" if hf_export.hf_architecture(model) else "float32")
             like = jax_export.input_like(input_shape or (), kind)
@@ -177,38 +174,3 @@ def _cast(model: nnx.Module, dtype: str) -> nnx.Module:
         return hf_export.cast_floats(np.asarray(x), dtype, "the model") if is_wide else x
 
     return graph.map_arrays(cast, model)
-
-
-def _save_tokenizer(model: Any, data: Mapping[str, Any], folder: Path) -> None:
-    """The tokenizer of the training text, else that of the pretrained model."""
-    used = _tokenizers(data)
-    name = used.pop() if len(used) == 1 else model.config.pretrained or ""
-    try:
-        if name is None:
-            hf_export.save_byte_tokenizer(folder)
-        elif not name or not hf_export.save_tokenizer(name, folder):
-            logger.warning("No tokenizer is known for this run. Copy yours into the folder.")
-    except RaytrainError as error:
-        logger.warning(f"The tokenizer is left out: {error}")
-
-
-def _tokenizers(value: Any) -> set[str | None]:
-    """Those of the text sources anywhere in a saved config; None stands for bytes."""
-    if isinstance(value, Mapping):
-        is_text = str(value.get("_target_")).endswith(_TEXT_SOURCES)
-        if is_text or isinstance(value.get("tokenizer"), str):
-            return {value.get("tokenizer")}
-        if str(value.get("_target_")).endswith("TokenSource"):
-            return _tokenizers_of_folders(value.get("paths"), value.get("storage_options"))
-        value = list(value.values())
-    return set().union(*map(_tokenizers, value)) if isinstance(value, list) else set()
-
-
-def _tokenizers_of_folders(paths: Any, options: Any) -> set[str | None]:
-    """The copy of the tokenizer in a folder of `raytrain tokenize`, if that is still there."""
-    first = next(iter(paths), None) if isinstance(paths, list) else paths
-    with contextlib.suppress(RaytrainError):
-        if isinstance(first, str):
-            folder = Location(first, options)
-            return {tokenizer_of(folder, read_manifest(folder)).name}
-    return set()

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.data.corpora import write_tokenizer
-from tests.stores import bucket, proxy, s3  # noqa: F401
+from tests.stores import bucket, gcs, proxy, root, s3  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

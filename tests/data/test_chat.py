@@ -147,6 +147,13 @@ def test_conversations_are_packed_and_the_odd_ones_counted(source, warnings):
     ) in warnings[0]
 
 
+def test_a_role_is_known_in_any_spelling_or_else_is_counted(source, warnings):
+    roles = ["Human", " Assistant ", "user", "model", "user", "bot"]
+    found = source({"messages": [turn(role, str(n)) for n, role in enumerate(roles)]})
+    assert predicted_texts(found) == [f"1{END}", f"3{END}"]
+    assert "1 have a message of an unknown role" in warnings[0]
+
+
 def test_templates_come_from_files_and_take_variables(source, save, tmp_path):
     template = "{{ greeting }} {{ strftime_now('%Y') }}" + CHATML
     options = {"chat_template_kwargs": {"greeting": "Hello"}}
@@ -169,6 +176,7 @@ def test_templates_come_from_files_and_take_variables(source, save, tmp_path):
     [
         ({"messages": "Hello"}, {}, "line 2: 'messages' is text that is not JSON"),
         ({"messages": ["Hello"]}, {}, "line 2: message 1 must be an object"),
+        ({"messages": [turn(None, "a")]}, {}, "message 1 must be an object"),
         ({"messages": [{"role": "user"}]}, {}, "message 1 has no content"),
         ({"messages": [{"from": "robot", "value": "a"}]}, {}, "'robot', whose role is unknown"),
         ({"text": "a"}, {}, "line 2, has no field 'messages'"),

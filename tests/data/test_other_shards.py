@@ -99,6 +99,12 @@ def test_what_would_be_misread_is_refused(save, content, options, message):
         rt.TokenSource(save("a.bin", content), 8, **options)
 
 
+def test_a_users_own_index_beside_bare_integers_is_left_alone(save):
+    save("a.idx", npy(IDS)), save("a.bin.index", "0 7 9"), save("a.bin.metadata", "{}")
+    source = rt.TokenSource(save("a.bin", IDS.astype("<u2").tobytes()), 64, dtype="uint16")
+    assert source[0]["tokens"].tolist() == IDS.tolist()
+
+
 def test_without_an_index_documents_end_with_the_end_token(save, tokenizer):
     path = save("a.npy", npy(np.array([7, 2, 8, 2, 9, 9, 2, 9])))
     batch = whole(rt.TokenSource(path, 4, segments=True, tokenizer=tokenizer))

@@ -43,6 +43,8 @@ FILES = {
     "indented.json": json.dumps(RECORDS, indent=2, ensure_ascii=False).encode("utf-16"),
     "a.csv": as_csv(RECORDS),
     "excel.csv": b"\xef\xbb\xbfsep=;\r\n" + as_csv(RECORDS, delimiter=";") + b";\r\n\r\n",
+    "spaced.csv": b"id, text\n"
+    + "".join(f'0, "{t.replace(chr(34), 2 * chr(34))}"\n' for t in TEXTS).encode(),
     "a.tsv": as_csv(RECORDS, delimiter="\t"),
     "one column.CSV": as_csv([{"text": text} for text in TEXTS]),
     "a.parquet": parquet(RECORDS, row_group_size=2),
@@ -148,6 +150,13 @@ def test_a_record_past_the_limit_is_refused(save, name):
     assert len(rt.RecordSource(path, 2, max_record_size=400)) == 101
 
 
+def test_a_parquet_row_that_is_far_too_large_is_never_unpacked(save, monkeypatch):
+    path = save("a.parquet", parquet([{"text": "a"}, {"text": "b" * 10**6}]))
+    monkeypatch.delattr("pyarrow.parquet.ParquetFile.iter_batches")
+    with pytest.raises(rt.ConfigError, match="row 1 or one of the next 1, is larger"):
+        rt.RecordSource(path, 2, max_record_size=1000)
+
+
 @pytest.mark.slow
 def test_a_record_of_gigabytes_is_refused_in_little_memory(save):
     filling = zstd(b"a" * 2**26) * 64
@@ -187,8 +196,9 @@ def test_a_named_format_wins_over_the_name(save):
         read(save("a.txt", WHOLE), format="parquet")
 
 
-def test_remote_folders_and_patterns_are_read_as_local_ones_are():
-    top = Location(f"memory://{uuid.uuid4().hex}")
+def test_folders_and_patterns_are_read_alike_everywhere(root):
+    top = Location(root) / "in"
+    (top.parent / "in2/a.txt").write_bytes(b"Another folder")
     for name in ("b.txt", "a.txt", "sub/c.txt", "sub/d.md", ".hidden/e.txt", "sub/.f.txt"):
         (top / name).write_bytes(zstd(name.rpartition("/")[2][:1].encode()))
     for pattern, text in {"": "abcd", "*.txt": "ab", "**/*.txt": "abc", "s*": "cd"}.items():

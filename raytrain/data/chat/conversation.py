@@ -11,6 +11,7 @@ Message = dict[str, Any]
 FIELDS = ("messages", "conversations", "conversation")
 """The usual names of the field that holds the messages."""
 OTHER_FIELDS = ("system", "tools", "documents", "chat_template_kwargs")
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing"), "assistant"),
@@ -60,18 +61,16 @@ def _messages(value: Any, field: str) -> list[Message]:
 
 
 def _message(given: Any, number: int) -> Message:
-    if not isinstance(given, dict) or not {"role", "from"} & given.keys():
+    message = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
+    if not isinstance(role := message.get("role", message.get("from")), str) or not role.strip():
         raise ConfigError(
             f"message {number} must be an object with 'role' and 'content', or with 'from' and "
             f"'value', not {given!r:.60}."
         )
-    message = {key: value for key, value in given.items() if value is not None}
     if "role" not in message:
         message = _from_sharegpt(message, number)
-    elif not isinstance(role := message["role"], str):
-        raise ConfigError(f"the role of message {number} must be a string, not {role!r:.40}.")
-    elif role.lower() in ("human", "gpt", "user", "assistant", "system"):
-        message["role"] = _SHAREGPT_ROLES[role.lower()]
+    elif (usual := _SHAREGPT_ROLES.get(role.strip().lower())) in ("system", "user", "assistant"):
+        message["role"] = usual
     if "content" not in message and "tool_calls" not in message:
         raise ConfigError(f"message {number} has no content.")
     if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):
@@ -81,7 +80,7 @@ def _message(given: Any, number: int) -> Message:
 
 
 def _from_sharegpt(message: Message, number: int) -> Message:
-    speaker = str(message.pop("from", None)).lower()
+    speaker = message.pop("from").strip().lower()
     if speaker not in _SHAREGPT_ROLES:
         hint = did_you_mean(speaker, _SHAREGPT_ROLES)
         raise ConfigError(f"message {number} is from '{speaker}', whose role is unknown. {hint}")

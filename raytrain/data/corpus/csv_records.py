@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from raytrain.data.corpus.opening import open_text
 from raytrain.data.corpus.record import Place, ReadOptions, Record, too_large
@@ -24,6 +25,7 @@ def read_csv(file: DataFile, options: ReadOptions) -> Iterator[Record]:
             number, first = number + 1, text.readline(limit + 1)
         usual = "\t" if ".tsv" in file.location.name.lower() else ","
         separator = hint[1] if hint else max(usual + _SEPARATORS, key=first.count)
+        dialect: Any = {"delimiter": separator, "skipinitialspace": f"{separator} " in first}
         place, size = Place(file, "line", number), 0
 
         def lines(line: str) -> Iterator[str]:
@@ -34,7 +36,7 @@ def read_csv(file: DataFile, options: ReadOptions) -> Iterator[Record]:
                 yield line
                 line = text.readline(limit + 1)
 
-        rows, names = csv.reader(lines(first), delimiter=separator, strict=True), None
+        rows, names = csv.reader(lines(first), strict=True, **dialect), None
         try:
             for row in rows:
                 if names is None:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytrain.data.corpus.texts import CHAT, DOCUMENTS, PAIRS, Text
+from raytrain.data.corpus.texts import CHAT, DOCUMENTS, LACKING_CALLS, ODD_ROLES, PAIRS, Text
 from raytrain.data.tokenizer import Tokenizer
 
 _BATCH_TEXTS, _BATCH_CHARACTERS = 1024, 1 << 20
 _CONTEXT = "a"
 
-EMPTY, LACKING_CALLS = "left_out_empty", "lacking_tool_calls"
+EMPTY = "left_out_empty"
 RETOKENIZED = "retokenized"
 """Counts the texts whose tokens are not those that release 0.1.0 gave them."""
 
@@ -73,11 +73,9 @@ class Encoder:
 
     def _pair(self, text: Text, bare: np.ndarray) -> Encoded | None:
         prompt, completion = text.text[: text.predicted[0][0]], text.text[text.predicted[0][0] :]
-        (given, _), is_joined = self._boundaries(text.text, bare, [len(prompt)])[0], True
-        if self._tokenizer.name:
-            apart = self._tokenizer.encode_batch([prompt, completion])
-            is_joined = np.array_equal(np.concatenate(apart), bare)
-        self.counts[RETOKENIZED] += not is_joined
+        apart = self._tokenizer.encode_batch([prompt, completion])
+        given, _ = self._boundary(apart[0], bare)
+        self.counts[RETOKENIZED] += not np.array_equal(np.concatenate(apart), bare)
         tokens, before = self._enclosed(text, bare, completion)
         predicted = np.arange(len(tokens)) >= max(before + given, 1)
         return Encoded(text, tokens, predicted) if predicted.any() else None
@@ -91,7 +89,7 @@ class Encoder:
         for start, end in text.predicted:
             predicted[found[start][0] : found[end][1]] = True
         predicted[:1] = False
-        self.counts[LACKING_CALLS] += text.lacks_tool_calls
+        self.counts.update(text.oddities)
         tokens = tokens.astype(self._tokenizer.dtype)
         return Encoded(text, tokens, predicted) if predicted.any() else None
 
@@ -159,6 +157,7 @@ def describe_counts(kind: str, counts: dict[str, int], length: int | None = None
         "left_out_long": "were left out because nothing remained to predict after the cut",
         EMPTY: f"were left out because they {empty}",
         LACKING_CALLS: "have tool calls that the chat template does not write",
+        ODD_ROLES: "have a message of an unknown role, which is not predicted",
     }
     found = [f"{counts[name]:,} {note}" for name, note in notes.items() if counts.get(name)]
     return f"Of {counts['records']:,} {kind}, {'; '.join(found)}." if found else None

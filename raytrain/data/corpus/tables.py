@@ -15,6 +15,8 @@ from raytrain.data.files import DataFile
 from raytrain.errors import ConfigError
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 4 << 20
+_OVERHEAD = 64 << 10
+"""What a row group may hold beside its values, such as statistics."""
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 Columns = Collection[str] | None
@@ -38,9 +40,9 @@ def read_parquet(
                 c.total_uncompressed_size for c in chunks if c.path_in_schema.split(".")[0] in names
             )
             mean = size // max(group.num_rows, 1)
-            # Statistics and a dictionary can each hold a value once more.
-            if mean > 4 * options.max_record_size:
-                raise too_large(Place(file, "row", row + 1), options)
+            if mean > options.max_record_size + _OVERHEAD:  # Known before any page is unpacked.
+                last = f" or one of the next {group.num_rows - 1}" * (group.num_rows > 1)
+                raise too_large(f"{Place(file, 'row', row + 1)}{last}", options)
             rows = min(_BATCH_ROWS, _BATCH_BYTES // max(mean, 1) + 1)
             for batch in table.iter_batches(rows, [number], names, use_threads=False):
                 yield from _rows(file, batch, row, options)

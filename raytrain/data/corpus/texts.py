@@ -18,6 +18,7 @@ from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import ConfigError, did_you_mean
 
 DOCUMENTS, PAIRS, CHAT = "documents", "pairs", "conversations"
+LACKING_CALLS, ODD_ROLES = "lacking_tool_calls", "unknown_roles"
 
 _CHUNK = 1 << 16
 _WORD_END = re.compile(r"(?s).*\w(?=\s)")
@@ -32,7 +33,8 @@ class Text(NamedTuple):
     """Of a pair or a conversation, the spans of characters to predict."""
     is_first: bool = True
     is_last: bool = True
-    lacks_tool_calls: bool = False
+    oddities: Sequence[str] = ()
+    """Names under which it is counted, so that the user hears of it."""
     is_held_out: bool = False
 
 
@@ -158,8 +160,11 @@ class TextReader:
         except ConfigError as error:
             raise ConfigError(f"{place}: {error}") from None
         said = "".join(text[start:end] for start, end in spans)
-        is_lacking = any(name not in said for name in conversation.called_tools(chat))
-        return Text(_encodable(text), spans, lacks_tool_calls=is_lacking)
+        found = {
+            LACKING_CALLS: any(name not in said for name in conversation.called_tools(chat)),
+            ODD_ROLES: any(message["role"] not in conversation.ROLES for message in chat.messages),
+        }
+        return Text(_encodable(text), spans, oddities=[name for name in found if found[name]])
 
     @functools.cached_property
     def _finders(self) -> dict[str, Any]:

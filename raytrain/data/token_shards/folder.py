@@ -93,6 +93,7 @@ class TokenFolder:
             self.dtype = np.dtype(manifest["dtype"]).newbyteorder("<")
             self.vocab_size, self.held_out = manifest["vocab_size"], manifest["validation_fraction"]
             self.tokenizer = tokenizer_of(location, manifest)
+            self.tokenizer_digest = manifest["tokenizer_digest"]
             self.kind, self.counts = manifest["kind"], dict(manifest["counts"])
             self.digest, self._has_mask = bytes.fromhex(manifest["digest"]), manifest["loss_mask"]
             self._sides = {side: self._shards(side) for side in ("train", "validation")}

@@ -70,10 +70,10 @@ def inspect(file: DataFile, finder: Finder, dtype: np.dtype | None) -> Layout:
     elif len(head) >= _LITGPT_HEADER.size and head.startswith(_LITGPT_MAGIC):
         _, _, code, count = _LITGPT_HEADER.unpack_from(head)
         layout = Layout("Lit-GPT", _coded_type(code, file), _LITGPT_HEADER.size)
-    elif index := finder.file(beside["idx"]):
+    elif (index := finder.file(beside["idx"])) and _is_megatron(index):
         layout, count = _megatron(index)
-    elif any(found := [finder.file(beside[name]) for name in ("index", "metadata")]):
-        layout, count = _datatrove(file, found[0], found[1], finder.file(beside["loss"]))
+    elif found := _maybe_datatrove(file, finder):
+        layout, count = found
     else:
         layout = _bare(file, head, dtype, finder)
         count = file.size // layout.dtype.itemsize
@@ -131,16 +131,19 @@ def _numpy(file: DataFile, head: bytes) -> tuple[Layout, int]:
     return Layout(NUMPY, dtype, header.tell()), math.prod(shape)
 
 
+def _is_megatron(index: DataFile) -> bool:
+    return _MEGATRON_MAGIC.startswith(index.read(0, min(index.size, len(_MEGATRON_MAGIC))))
+
+
 def _megatron(index: DataFile) -> tuple[Layout, int]:
     size = _MEGATRON_HEADER.size
     head = index.read(0, min(index.size, size)).ljust(size, b"\0")
-    magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack(head)
+    _, version, code, sequences, documents = _MEGATRON_HEADER.unpack(head)
     # A multimodal index has one more byte for each sequence.
     sizes = [size + each * sequences + 8 * documents for each in (12, 13)]
-    if magic != _MEGATRON_MAGIC or version != 1 or index.size not in sizes:
+    if version != 1 or index.size not in sizes:
         raise ConfigError(
-            f"TokenSource: {index} is cut short, or is not the index that Megatron-LM writes. If "
-            "its shard is bare integers, move the index away and pass dtype."
+            f"TokenSource: {index} is cut short, or is not the index that Megatron-LM writes."
         )
     layout = Layout(MEGATRON, _coded_type(code, index), 0, index)
     if not sequences:
@@ -151,31 +154,39 @@ def _megatron(index: DataFile) -> tuple[Layout, int]:
     return layout, last_offset // layout.dtype.itemsize + last_length
 
 
+def _maybe_datatrove(file: DataFile, finder: Finder) -> tuple[Layout, int] | None:
+    """Its files have no magic number, so beside a shard of another name they must fit to count."""
+    beside = side_files(file.location)
+    index, notes = finder.file(beside["index"]), finder.file(beside["metadata"])
+    if not index and not notes:
+        return None
+    try:
+        return _datatrove(file, index, notes, finder.file(beside["loss"]))
+    except (ValueError, TypeError, struct.error) as error:
+        if not file.location.name.endswith(".ds"):
+            return None
+        raise ConfigError(
+            f"TokenSource: {file}, or a file beside it, is cut short or is not as datatrove writes "
+            f"it ({error})."
+        ) from None
+
+
 def _datatrove(
     file: DataFile, index: DataFile | None, notes: DataFile | None, mask: DataFile | None
 ) -> tuple[Layout, int]:
     """Its index holds the end of each document. Its notes are "TOKENIZER|WIDTH", then a count."""
-    try:
-        if notes:
-            title, written = notes.read(0, notes.size).decode().splitlines()[:2]
-            count = int(written)
-            width = int(title.rpartition("|")[2]) if "|" in title else 2
-        if index:
-            (last,) = (
-                struct.unpack("<Q", index.read(index.size - 8, index.size)) if index.size else [0]
-            )
-            if index.size % 8 or (notes and last != count):
-                raise ValueError("the index is cut short")
-            if not notes:
-                count, width = last, 4 if file.size > 2 * last else 2
-        if mask and mask.size != count:
-            raise ValueError(f"{mask} is cut short")
-        return Layout(DATATROVE, np.dtype(f"<u{width}"), 0, index, mask), count
-    except (ValueError, TypeError, struct.error) as error:
-        raise ConfigError(
-            f"TokenSource: {index or notes} is not as datatrove writes it ({error}). If its shard "
-            "is bare integers, move it away and pass dtype."
-        ) from None
+    if notes:
+        title, written = notes.read(0, min(notes.size, HEAD_BYTES)).decode().splitlines()[:2]
+        count, width = int(written), int(title.rpartition("|")[2]) if "|" in title else 2
+    if index:
+        (last,) = struct.unpack("<Q", index.read(max(index.size - 8, 0), index.size) or bytes(8))
+        if not notes:
+            count, width = last, 4 if file.size > 2 * last else 2
+        if index.size % 8 or last != count:
+            raise ValueError("the index does not end with the last token")
+    if count * width != file.size or (mask and mask.size != count):
+        raise ValueError(f"the sizes are not those of {count} tokens")
+    return Layout(DATATROVE, np.dtype(f"<u{width}"), 0, index, mask), count
 
 
 def _bare(file: DataFile, head: bytes, dtype: np.dtype | None, finder: Finder) -> Layout:
