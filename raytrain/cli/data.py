@@ -44,7 +44,7 @@ def tokenize(
         float, typer.Option(help="The share of the documents to hold out.")
     ] = 0.0,
     format: Annotated[
-        str | None, typer.Option(help="text, json or csv, where a file's name misleads.")
+        str | None, typer.Option(help="text, json, csv, or tsv without quoting. Else by the name.")
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="Of text that is not Unicode.")] = None,
     max_record_size: Annotated[

@@ -10,7 +10,8 @@ from loguru import logger
 from raytrain.data.base import BatchSource, check_length
 from raytrain.data.cache import Writer, cached_arrays
 from raytrain.data.corpus.encoder import Encoded, Encoder, describe_counts, in_batches
-from raytrain.data.corpus.reader import Piece, has_tables, without_side_files
+from raytrain.data.corpus.folders import has_tables, record_files
+from raytrain.data.corpus.reader import Piece
 from raytrain.data.corpus.record import ReadOptions
 from raytrain.data.corpus.texts import Recipe, TextReader
 from raytrain.data.files import DataFile, Finder, Path, Paths
@@ -110,7 +111,7 @@ class TokenizedSource(BatchSource):
 
     def _choose(self, files: list[Location]) -> list[Location]:
         """Those to read, of the files below a folder."""
-        return without_side_files(files)
+        return record_files(files)
 
     def _open(
         self, settings: list[Any], write: Callable[[Writer, Encode], dict[str, int]]
@@ -196,4 +197,4 @@ class TextSource(TokenizedSource):
         return {"tokens": self._windows.read(indices)}
 
     def _choose(self, files: list[Location]) -> list[Location]:
-        return without_side_files(files) if has_tables(files) else files
+        return record_files(files) if has_tables(files) else files

@@ -26,6 +26,7 @@ from raytrain.models import tokenizer_check
 
 _SAMPLED, _CACHED_TOKENS, _TOKENS_AT_ONCE = 256, 1 << 27, 1 << 20
 """Shares come from a sample of examples, or from all of a cached source up to so many tokens."""
+_MOST_IDS = 1 << 24
 _TRAIN = "dataloader_train"
 
 
@@ -47,12 +48,23 @@ def preview(config: Config, examples: int) -> dict[str, Any]:
                 sources[-1] |= _epochs(config, sources[-1]["examples"], part.share)
             if data.check_tokenizer:
                 checked[name] = part.source
+    problems = [tokenizer_check.find_mismatch(models, checked), *map(_impossible_ids, sources)]
     return {
         "max_iter": config.trainer.max_iter,
         "batch_size": config.batch_size,
         "sources": sources,
-        "problems": list(filter(None, [tokenizer_check.find_mismatch(models, checked)])),
+        "problems": list(filter(None, problems)),
     }
+
+
+def _impossible_ids(source: Mapping[str, Any]) -> str | None:
+    low, high = source.get("id_range", (0, 0))
+    if low >= 0 and high < (source.get("vocab_size") or _MOST_IDS):
+        return None
+    return (
+        f"{source['name']} has the id {low if low < 0 else high}, which its tokenizer does not. "
+        "Check dtype and tokenizer."
+    )
 
 
 def _epochs(config: Config, size: int | None, share: float) -> dict[str, float | None]:
@@ -90,6 +102,7 @@ def _describe(
     return {
         **found,
         "tokenizer": tokenizer and str(tokenizer),
+        "vocab_size": tokenizer and tokenizer.vocab_size,
         **_count_tokens(source, size, real.shape[1], seed),
         "shown": [_spans(shown["tokens"][n], marks[n], segments[n], tokenizer) for n in rows],
     }
@@ -133,8 +146,10 @@ def _count_tokens(source: Any, size: int | None, length: int, seed: int) -> dict
         )
         batches = ((collate.read(source, each, "the source"), each) for each in groups)
     rows = real = predicted = 0
+    extremes = []
     for batch, indices in batches:
         rows += len(batch["tokens"])
+        extremes += [int(batch["tokens"].min()), int(batch["tokens"].max())]
         real += int(_real_tokens(source, batch, indices).sum())
         predicted += int(_predicted(batch).sum())
     return {
@@ -142,6 +157,7 @@ def _count_tokens(source: Any, size: int | None, length: int, seed: int) -> dict
         "padding_share": 1 - real / (rows * length),
         "predicted_share": predicted / (rows * length),
         "counted_examples": rows,
+        "id_range": [min(extremes), max(extremes)],
     }
 
 

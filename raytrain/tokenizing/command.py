@@ -7,7 +7,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from raytrain.data.corpus.encoder import describe_counts
-from raytrain.data.corpus.reader import Piece, without_side_files
+from raytrain.data.corpus.folders import record_files
+from raytrain.data.corpus.reader import Piece
 from raytrain.data.corpus.record import ReadOptions
 from raytrain.data.corpus.texts import TextReader, choose_recipe
 from raytrain.data.files import DataFile, Finder, Path, Paths
@@ -45,7 +46,7 @@ def prepare(
     place, options = Location(folder, storage_options), options or ReadOptions()
 
     def outside_output(files: list[Location]) -> list[Location]:
-        return without_side_files([f for f in files if not f.url.startswith(f"{place.url}/")])
+        return record_files([f for f in files if not f.url.startswith(f"{place.url}/")])
 
     found = Finder("tokenize", storage_options).find(paths, outside_output)
     inputs = [file for file in found if not file.location.url.startswith(f"{place.url}/")]

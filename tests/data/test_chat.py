@@ -127,6 +127,40 @@ def test_tool_calls_are_predicted_and_their_results_are_not_in_any_form(source):
         }
 
 
+def test_the_json_columns_of_datasets_give_what_the_lines_gave(source, tokenizer, tmp_path):
+    import datasets
+
+    other = {"type": "function", "function": {"name": "n", "arguments": {"c": None}}}
+    records = [
+        {"messages": [turn("user", "q"), turn("assistant", "", tool_calls=[call])], "tools": [call]}
+        for call in (CALL, other)
+    ]
+    expected = text_of(source(*records, chat_template=WITH_TOOLS))
+    rows = datasets.Dataset.from_json(str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "hf"))
+    assert "arrow.json" in str(rows.data.schema)
+    rows.to_parquet(tmp_path / "a.parquet"), rows.save_to_disk(tmp_path / "saved")
+    for name in ("a.parquet", "saved"):
+        found = rt.RecordSource(tmp_path / name, 400, tokenizer, chat_template=WITH_TOOLS)
+        assert text_of(found) == expected
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_the_assistant_may_speak_first(source, template):
+    record = {"messages": chat("", "Hi", "q", "x")["messages"][1:]}
+    found = source(record, chat_template=TEMPLATES[template])
+    assert predicted_texts(found) == [f"Hi{END}", f"x{END}"]
+
+
+def test_parts_plain_pairs_and_calls_without_content_suit_a_template_for_text(source):
+    options = {"chat_template": CHATML.replace("m.content", "m.content + ''")}
+    expected = text_of(source(chat("q", "xy"), **options))
+    parts = chat("q", [{"type": "text", "text": text} for text in "xy"])
+    assert text_of(source(parts)) == text_of(source(parts, **options)) == expected
+    assert text_of(source({"prompt": "q", "completion": "xy"}, **options)) == expected
+    calling = {"messages": [turn("user", "q"), turn("assistant", None, tool_calls=[CALL])]}
+    assert source(calling, **options).counts["lacking_tool_calls"] == 1
+
+
 def test_the_end_token_is_predicted_though_it_also_pads(save, tmp_path):
     template = CHATML.replace(END, "<unk>")  # Its id is 0.
     folder = write_tokenizer(tmp_path / "t", eos_token="<unk>", chat_template=template)
@@ -179,6 +213,8 @@ def test_templates_come_from_files_and_take_variables(source, save, tmp_path):
         ({"messages": [turn(None, "a")]}, {}, "message 1 must be an object"),
         ({"messages": [{"role": "user"}]}, {}, "message 1 has no content"),
         ({"messages": [{"from": "robot", "value": "a"}]}, {}, "'robot', whose role is unknown"),
+        ({"messages": [turn("user", "a", weight="0")]}, {}, "Use 0 or 1"),
+        (chat([{"type": "image"}]), {}, "takes only text"),
         ({"text": "a"}, {}, "line 2, has no field 'messages'"),
         (chat("q"), {"chat_template": "{{ raise_exception('No') }}"}, r"line 1: .*refuses it \(No"),
         (chat("q"), {"chat_template": "{{ ''.__class__.__mro__ }}"}, "SecurityError"),

@@ -99,6 +99,11 @@ def test_what_would_be_misread_is_refused(save, content, options, message):
         rt.TokenSource(save("a.bin", content), 8, **options)
 
 
+def test_text_is_no_shard(save):
+    with pytest.raises(rt.ConfigError, match="is text, not a shard"):
+        rt.TokenSource(save("a.jsonl", '{"text": "abcd"}'), 2, dtype="uint16")
+
+
 def test_a_users_own_index_beside_bare_integers_is_left_alone(save):
     save("a.idx", npy(IDS)), save("a.bin.index", "0 7 9"), save("a.bin.metadata", "{}")
     source = rt.TokenSource(save("a.bin", IDS.astype("<u2").tobytes()), 64, dtype="uint16")

@@ -1,9 +1,11 @@
 """Every format gives the same examples, wherever it is, or a message that names the cause."""
 
+import bz2
 import functools
 import gzip
 import http.server
 import json
+import lzma
 import sys
 import threading
 import uuid
@@ -53,6 +55,9 @@ FILES = {
     "a.feather": feather(RECORDS),
     "data.arrow": arrow_stream(RECORDS),
     "frames.jsonl.zst": b"\x50\x2a\x4d\x18\4\0\0\0skip" + zstd(LINES[:9]) + zstd(LINES[9:]),
+    "padded.jsonl.xz": lzma.compress(LINES[:9]) + bytes(4) + lzma.compress(LINES[9:]) + bytes(4),
+    "streams.jsonl.bz2": bz2.compress(LINES[:9]) + bz2.compress(LINES[9:]),
+    "a.jsonl.lzma": lzma.compress(LINES, lzma.FORMAT_ALONE),
     "members.jsonl.gz": gzip.compress(LINES[:9]) + gzip.compress(LINES[9:]),
 }
 FILES |= {
@@ -72,7 +77,7 @@ def test_every_format_gives_the_same_text_on_a_disk_and_at_a_url(save, name):
     assert read(save(name, FILES[name])) == read(url.url) == WHOLE
 
 
-@pytest.mark.parametrize("name", [n for n in FILES if n.endswith((*COMPRESSORS, "parquet"))][:12])
+@pytest.mark.parametrize("name", ["a.parquet", *(f"a.jsonl.{end}" for end in COMPRESSORS)])
 def test_a_file_cut_anywhere_is_an_error(save, name):
     check_cuts(save, name, range(1, len(FILES[name]), len(FILES[name]) // 9))
 
@@ -80,6 +85,23 @@ def test_a_file_cut_anywhere_is_an_error(save, name):
 @pytest.mark.parametrize("name", ["a.json", "a.feather", "data.arrow", "a.parquet.zst"])
 def test_a_file_without_its_last_bytes_is_an_error(save, name):
     check_cuts(save, name, range(len(FILES[name]) - 12, len(FILES[name])))
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("place", [0, 30])
+def test_damage_to_a_later_stream_is_not_taken_for_the_end(save, suffix, place):
+    sound = COMPRESSORS[suffix](LINES)
+    damaged = sound[:place] + bytes([sound[place] ^ 16]) + sound[place + 1 :]
+    with pytest.raises(rt.ConfigError, match=f"a.jsonl.{suffix}"):
+        rt.RecordSource(save(f"a.jsonl.{suffix}", sound + damaged + sound), 2)
+
+
+def test_tabs_without_quoting_do_not_merge_rows(save):
+    path = save("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc"\n')
+    with pytest.raises(rt.ConfigError, match="line 2, opens a quote"):
+        rt.RecordSource(path, 2)
+    assert text_of(rt.RecordSource(path, 8, format="tsv")) == '"a\nb\nc"\n'
+    assert text_of(rt.RecordSource(path, 10, format="csv")) == "a\n2\tb\n3\tc\n"
 
 
 def check_cuts(save, name, sizes):
@@ -179,9 +201,23 @@ def test_a_saved_dataset_is_read_without_its_notes(save, tmp_path):
     import datasets
 
     datasets.Dataset.from_list(RECORDS).save_to_disk(tmp_path / "set", num_shards=2)
+    datasets.load_from_disk(tmp_path / "set").map(lambda row: {"n": 1}).shuffle(0)
+    assert len(list(tmp_path.glob("set/cache-*"))) == 2
+    save("set/data-00000-of-00001.arrow", FILES["data.arrow"])
     save("set/README.md", "# About"), save("set/_SUCCESS", "")
     assert read(tmp_path / "set") == WHOLE
     assert text_of(rt.TextSource(tmp_path / "set", len(WHOLE.encode()))) == WHOLE
+    (tmp_path / "set/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(rt.ConfigError, match=r"00002\.arrow is missing"):
+        read(tmp_path / "set")
+
+
+@pytest.mark.parametrize("names", ["train/a test/a", "data/train-0 data/validation-0", "train 1"])
+def test_a_folder_with_several_splits_gets_a_warning(save, tmp_path, warnings, names):
+    for name in names.split():
+        save(f"set/{name}.jsonl", LINES)
+    rt.RecordSource(tmp_path / "set", 2)
+    assert ["held-out" in warning for warning in warnings] == [True] * (names != "train 1")
 
 
 def test_other_columns_are_not_read(save):

@@ -80,6 +80,8 @@ def test_any_source_can_be_shown(folder):
     mixed = report(rt.Mixture({"a": text, "b": rt.Stream(ids, 1)}, {"a": 3, "b": 1}))
     assert "a⟦b\\x1b⟧" in mixed and "0⟦ 7⟧\n  ── 1 token of padding" in mixed
     assert "share      75.0%" in mixed and "an epoch   6.0 steps of 4 examples" in mixed
+    np.arange(600, 664, dtype=np.uint16).tofile(folder / "a.bin")
+    assert "Check dtype" in report(rt.TokenSource(folder / "a.bin", 4, dtype="uint32"))
     assert "x: [0 1]" in report(rt.ArraySource(x=np.arange(6).reshape(3, 2)))
 
 

@@ -1,6 +1,7 @@
 """Reads a conversation from a record, in the form of `transformers` and OpenAI, or of ShareGPT."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ _SHAREGPT_ROLES = {
     "system": "system",
     "function_call": "assistant",
 }
+_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -30,7 +32,12 @@ class Conversation(NamedTuple):
 
 def read_conversation(record: Mapping[str, Any], fields: Sequence[str]) -> Conversation:
     """`fields` is the field of the messages, or those of a prompt's and a completion's."""
-    *prompt, messages = (_messages(record[field], field) for field in fields)
+    values = [record[field] for field in fields]
+    if len(values) == 2 and all(isinstance(v, str) and not _MESSAGES.match(v) for v in values):
+        values = [
+            [{"role": r, "content": v}] for r, v in zip(("user", "assistant"), values, strict=True)
+        ]
+    *prompt, messages = map(_messages, values, fields)
     messages = [{**m, "weight": 0} for part in prompt for m in part] + messages
     system = record.get("system")
     if system and isinstance(system, str) and messages and messages[0]["role"] != "system":
@@ -73,6 +80,8 @@ def _message(given: Any, number: int) -> Message:
         message["role"] = usual
     if "content" not in message and "tool_calls" not in message:
         raise ConfigError(f"message {number} has no content.")
+    if message.get("weight", 1) not in (0, 1):
+        raise ConfigError(f"message {number} has the weight {message['weight']!r:.20}. Use 0 or 1.")
     if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):
         # Templates differ in the name under which they look for it.
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
@@ -92,6 +101,18 @@ def _from_sharegpt(message: Message, number: int) -> Message:
         calls = calls if isinstance(calls, list) else [calls]
         message["content"] = ""
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+    return message
+
+
+def with_plain_content(message: Message) -> Message:
+    """The message, with a list of text parts joined. A tool's result may be any other list."""
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        return {**message, "content": "".join(part["text"] for part in parts)}
+    if message["role"] in ("system", "user", "assistant"):
+        raise ConfigError(f"the chat template takes only text, and a message holds {parts!r:.80}.")
     return message
 
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain.data.chat.conversation import Conversation, Message
+from raytrain.data.chat.conversation import Conversation, Message, with_plain_content
 from raytrain.data.chat.template import CLOSE, OPEN, ChatTemplate
 from raytrain.errors import ConfigError
 
@@ -32,7 +32,13 @@ class TurnFinder:
     def render(self, conversation: Conversation) -> tuple[str, Spans]:
         """The text, and the spans of it to predict. A message with `weight` 0 has none."""
         messages, variables = conversation
-        text = self._template.render(messages, variables)
+        if any(isinstance(m.get("content"), list) for m in messages) and not self._takes_parts:
+            messages = list(map(with_plain_content, messages))
+        try:
+            text = self._template.render(messages, variables)
+        except ConfigError:  # A call of a tool may have no content, and many templates need some.
+            messages = [{"content": "", **message} for message in messages]
+            text = self._template.render(messages, variables)
         turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         wanted = [n for n in turns if messages[n].get("weight", 1)]
         if self._template.marks_generation:
@@ -41,14 +47,16 @@ class TurnFinder:
                 return text, spans
             if plain == text and len(spans) == len(turns):
                 return text, [span for n, span in zip(turns, spans, strict=True) if n in wanted]
-        # A conversation that the assistant opens has no prompt for that turn.
-        return text, [self._span(text, messages, n, variables) for n in wanted if n]
+        return text, [self._span(text, messages, n, variables) for n in wanted]
 
     def _span(
         self, text: str, messages: list[Message], turn: int, variables: Mapping[str, Any]
     ) -> tuple[int, int]:
         render = functools.partial(self._template.render, variables=variables)
-        prompt = render(messages[:turn], prompt=True)
+        if turn:
+            prompt = render(messages[:turn], prompt=True)
+        else:  # Few templates can render a prompt with no message before it.
+            prompt = common_start(render([_ANSWER]).partition(_PROBE)[0], text)
         start: int | None = len(prompt)
         if not text.startswith(prompt):
             start = _end_of_prompt(text, prompt, render(messages[:turn]))
@@ -66,6 +74,15 @@ class TurnFinder:
             if following := self._openings.search(text, start):
                 return start, following.start()
         raise ConfigError(f"it is unclear where the template puts message {turn + 1}. {_ADVICE}")
+
+    @functools.cached_property
+    def _takes_parts(self) -> bool:
+        """Whether content may be a list of parts. Other templates fail, drop it or print it."""
+        parts = [{"type": "text", "text": _PROBE}]
+        with contextlib.suppress(ConfigError):
+            text = self._template.render([{**m, "content": parts} for m in (_USER, _ANSWER)], {})
+            return text.count(_PROBE) == 2 and str(parts) not in text
+        return False
 
     @functools.cached_property
     def _endings(self) -> re.Pattern[str]:

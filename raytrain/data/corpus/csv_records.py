@@ -26,6 +26,8 @@ def read_csv(file: DataFile, options: ReadOptions) -> Iterator[Record]:
         usual = "\t" if ".tsv" in file.location.name.lower() else ","
         separator = hint[1] if hint else max(usual + _SEPARATORS, key=first.count)
         dialect: Any = {"delimiter": separator, "skipinitialspace": f"{separator} " in first}
+        if options.format == "tsv":
+            dialect = {"delimiter": (separator := "\t"), "quoting": csv.QUOTE_NONE}
         place, size = Place(file, "line", number), 0
 
         def lines(line: str) -> Iterator[str]:
@@ -48,13 +50,25 @@ def read_csv(file: DataFile, options: ReadOptions) -> Iterator[Record]:
                             f"({', '.join(names):.80}). Is the file cut short, is there a title "
                             f"above its header, or does a text with {separator!r} lack its quotes?"
                         )
+                    if separator == "\t" and not options.format:
+                        _refuse_merged_rows(row, place)
                     yield place, dict(zip(names, row, strict=False))
                 place, size = Place(file, "line", number + rows.line_num), 0
         except csv.Error as error:
             raise ConfigError(
                 f"{place}, is not valid CSV ({error}). The file is cut short, or a quote inside a "
-                "text is not doubled."
+                "text is not doubled. For tab-separated text with no quoting, set format to tsv."
             ) from None
+
+
+def _refuse_merged_rows(row: list[str], place: Place) -> None:
+    """Many TSV files have no quoting. There, a text that opens a quotation swallows later rows."""
+    lines = "\t".join(row).split("\n")
+    if len(row) > 1 < len(lines) and all(line.count("\t") == len(row) - 1 for line in lines):
+        raise ConfigError(
+            f"{place}, opens a quote that runs over what look like whole rows. Set format to tsv "
+            "if the file has no quoting, or to csv if this is one row."
+        )
 
 
 def _names(row: list[str], place: Place) -> list[str]:

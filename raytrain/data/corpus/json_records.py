@@ -11,7 +11,10 @@ from raytrain.data.corpus.record import Place, ReadOptions, Record, too_large
 from raytrain.data.files import DataFile
 from raytrain.errors import ConfigError
 
-_FORM = "JSON data is one whole object on each line, or one array of objects."
+_FORM = (
+    "JSON data is one whole object on each line, or one array of objects. If the file is "
+    "something else, set format to text or csv."
+)
 _BLOCK = 1 << 20
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")

@@ -1,15 +1,14 @@
 """Opens a file as bytes or as text, wherever it is and however it was saved."""
 
-import bz2
 import contextlib
-import gzip
 import io
 import json
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
+from raytrain.data.corpus.compression import decompressor
 from raytrain.data.files import DataFile
 from raytrain.errors import ConfigError
 
@@ -17,22 +16,6 @@ Span = tuple[int, int]
 
 HEAD_BYTES = 4096
 _FIRST_REQUEST, _LARGEST_REQUEST = 64 << 10, 16 << 20
-
-
-def _open_zstd(file: IO[bytes]) -> IO[bytes]:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(file, "zstd")
-
-
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ\0": lzma.open,
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-    b"BZh9\x17rE8P\x90": bz2.open,  # Of an empty file.
-    b"\x28\xb5\x2f\xfd": _open_zstd,
-    **{b"%c\x2a\x4d\x18" % kind: _open_zstd for kind in range(0x50, 0x60)},  # As pzstd begins.
-}
 
 
 class _Ranges(io.RawIOBase):
@@ -70,10 +53,6 @@ class _Ranges(io.RawIOBase):
 def open_stored(file: DataFile, span: Span | None = None) -> io.BufferedReader:
     """The file as it is stored. Each request is retried, so a long read outlives a fault."""
     return io.BufferedReader(_Ranges(file, span or (0, file.size)), _FIRST_REQUEST)
-
-
-def decompressor(head: bytes) -> Callable[..., Any] | None:
-    return next((d for magic, d in _DECOMPRESSORS.items() if head.startswith(magic)), None)
 
 
 @contextlib.contextmanager
@@ -122,8 +101,7 @@ def open_text(file: DataFile, encoding: str | None, span: Span | None = None) ->
         except UnicodeError:
             raise ConfigError(
                 f"{file}, line {_first_bad_line(file, codec)}, is not valid {codec}. Save the file "
-                "as UTF-8, pass its encoding (such as encoding='cp1252'), or leave it out with a "
-                "pattern like '*.txt'."
+                "as UTF-8, pass its encoding (such as encoding='cp1252'), or leave it out."
             ) from None
 
 

@@ -1,4 +1,4 @@
-"""The one reader of records: finds a corpus's files, tells their format, and divides large ones."""
+"""The one reader of records: tells a file's format, reads it, and divides a large one."""
 
 import json
 import math
@@ -6,20 +6,15 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from raytrain.data.corpus.compression import decompressor
 from raytrain.data.corpus.csv_records import read_csv
+from raytrain.data.corpus.folders import CSV_NAME, JSON_NAME, TABLE_NAME
 from raytrain.data.corpus.json_records import read_array, read_lines
-from raytrain.data.corpus.opening import HEAD_BYTES, Span, decompressor, open_bytes
+from raytrain.data.corpus.opening import HEAD_BYTES, Span, open_bytes
 from raytrain.data.corpus.record import ReadOptions, Record
 from raytrain.data.files import DataFile
 from raytrain.errors import ConfigError
-from raytrain.storage.location import Location
 
-_ENDING = r"(\.(gz|gzip|bz2|xz|zst|zstd))?$"
-_TABLE_NAME = re.compile(rf"(?i)\.(parquet|pq|arrow|feather){_ENDING}")
-_JSON_NAME = re.compile(rf"(?i)\.(json|jsonl|ndjson){_ENDING}")
-_CSV_NAME = re.compile(rf"(?i)\.(csv|tsv){_ENDING}")
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|_success|_(common_)?metadata")
-_ABOUT_A_TABLE = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _TABLES = {b"PAR1": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _UNREAD = {
     b"PK\3\4": "a zip archive. Unpack it, or name its files as 'zip://*.jsonl::FILE'",
@@ -35,30 +30,16 @@ class Piece(NamedTuple):
     span: Span | None = None
 
 
-def without_side_files(files: list[Location]) -> list[Location]:
-    """Of a folder of records, the files that hold them: not its README or its writer's notes."""
-    names = [file.name for file in files]
-    if any(map(_TABLE_NAME.search, names)):
-        files = [file for file in files if file.name not in _ABOUT_A_TABLE]
-    elif not any(_JSON_NAME.search(name) or _CSV_NAME.search(name) for name in names):
-        return files
-    return [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)]
-
-
-def has_tables(files: list[Location]) -> bool:
-    return any(_TABLE_NAME.search(file.name) for file in files)
-
-
 def format_of(file: DataFile, options: ReadOptions) -> str:
-    """One of "parquet", "arrow", "lines", "array", "csv" and "text"."""
+    """One of "parquet", "arrow", "lines", "array", "csv", "tsv" and "text"."""
     with open_bytes(file) as content:
         head = content.read(HEAD_BYTES)
     table = next((name for magic, name in _TABLES.items() if head.startswith(magic)), None)
-    if table and (b"\0" in head or _TABLE_NAME.search(file.location.name)):
+    if table and (b"\0" in head or TABLE_NAME.search(file.location.name)):
         return table
     if what := next((what for magic, what in _UNREAD.items() if head.startswith(magic)), None):
         raise ConfigError(f"{file} is {what}.")
-    if _TABLE_NAME.search(name := file.location.name) and head[:1] != b"{":
+    if TABLE_NAME.search(name := file.location.name) and head[:1] != b"{":
         raise ConfigError(f"{file} does not begin as a Parquet or Arrow file does. Replace it.")
     if not file.size and re.search(r"\.(gz|bz2|xz|zst)$", name):
         raise ConfigError(f"{file} has no bytes, so it is cut short. Replace it.")
@@ -66,9 +47,9 @@ def format_of(file: DataFile, options: ReadOptions) -> str:
     json_kind = "array" if start.startswith("[") else "lines"
     if options.format:
         return json_kind if options.format == "json" else options.format
-    if _JSON_NAME.search(name) or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start):
+    if JSON_NAME.search(name) or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start):
         return json_kind
-    return "csv" if _CSV_NAME.search(name) else "text"
+    return "csv" if CSV_NAME.search(name) else "text"
 
 
 def read_records(
@@ -82,7 +63,7 @@ def read_records(
         if format == "arrow":
             return tables.read_arrow(file, options, columns)
         return tables.read_parquet(file, options, columns, span)
-    if format == "csv":
+    if format in ("csv", "tsv"):
         return read_csv(file, options)
     return read_array(file, options) if format == "array" else read_lines(file, options, span)
 

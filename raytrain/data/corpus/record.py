@@ -7,8 +7,8 @@ from raytrain.data.corpus.opening import Span, count_lines
 from raytrain.data.files import DataFile
 from raytrain.errors import ConfigError, did_you_mean
 
-FORMATS = ("text", "json", "csv")
-"""Those that can be named. Parquet and Arrow files are always known by their content."""
+FORMATS = ("text", "json", "csv", "tsv")
+"""Those that can be named; "tsv" has no quoting. Parquet and Arrow are known by content."""
 MAX_RECORD_SIZE = 64 << 20
 
 

@@ -1,6 +1,7 @@
 """Records from Parquet and Arrow files."""
 
 import contextlib
+import json
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
@@ -9,7 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain.data.corpus.opening import Span, decompressor, open_bytes, open_stored
+from raytrain.data.corpus.compression import decompressor
+from raytrain.data.corpus.opening import Span, open_bytes, open_stored
 from raytrain.data.corpus.record import Place, ReadOptions, Record, too_large
 from raytrain.data.files import DataFile
 from raytrain.errors import ConfigError
@@ -118,15 +120,35 @@ def _rows(
         raise ConfigError(
             f"{file}, rows {before + 1} to {before + len(batch)}, hold text that is not UTF-8."
         ) from None
-    nested = [field.name for field in batch.schema if pa.types.is_nested(field.type)]
+    nested = [f for f in batch.schema if pa.types.is_nested(f.type) or _is_json(f.type)]
     for number, record in enumerate(records, before + 1):
-        for name in nested:
-            record[name] = _without_nulls(record[name])
-        yield Place(file, "row", number), record
+        place = Place(file, "row", number)
+        try:
+            for field in nested:
+                record[field.name] = _as_in_json(record[field.name], field.type)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{place}, has a JSON value that is not valid ({error}).") from None
+        yield place, record
 
 
-def _without_nulls(value: Any) -> Any:
-    """A column gives each object the keys of all the others, with null for those that it lacks."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _is_json(kind: pa.DataType) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _as_in_json(value: Any, kind: pa.DataType) -> Any:
+    """Undoes the two ways in which a column holds objects with different keys.
+
+    It gives each object all the keys, with null for those that it lacks; or it holds JSON text.
+    """
+    if value is None:
+        return None
+    if _is_json(kind):
+        return json.loads(value, strict=False)
+    if pa.types.is_struct(kind):
+        present = (field for field in kind if value[field.name] is not None)
+        return {field.name: _as_in_json(value[field.name], field.type) for field in present}
+    if pa.types.is_map(kind):
+        return {key: _as_in_json(each, kind.item_type) for key, each in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_in_json(each, kind.value_type) for each in value]
+    return value

@@ -79,12 +79,11 @@ def choose_recipe(
     pair = (prompt_field or "prompt", completion_field or "completion")
     usual = next((name for name in conversation.FIELDS if name in first), None)
     is_pair = is_pair or first.keys() >= set(pair)
-    if is_pair and isinstance(first.get(pair[0]), list):
-        fields: tuple[str, ...] = pair
-    elif is_chat and not (prompt_field or completion_field):
-        fields = (messages_field or usual or "messages",)
-    elif is_chat:
-        raise ConfigError(f"A chat template needs messages, and '{pair[0]}' holds none.")
+    named_pair = prompt_field or completion_field
+    if is_chat and not named_pair and (usual or not is_pair):
+        fields: tuple[str, ...] = (messages_field or usual or "messages",)
+    elif is_pair and (is_chat or isinstance(first.get(pair[0]), list)):
+        fields = pair
     elif is_pair:
         return Recipe(PAIRS, pair)
     elif usual and (pack or "text" not in first):

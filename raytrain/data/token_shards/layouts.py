@@ -196,10 +196,16 @@ def _bare(file: DataFile, head: bytes, dtype: np.dtype | None, finder: Finder) -
         what = "compressed with gzip"
     if name.startswith(("chunk-", "shard.")) and finder.file(file.location.parent / "index.json"):
         what = "a chunk of LitData or MosaicML Streaming"
+    if (
+        name.endswith((".txt", ".json", ".jsonl", ".csv"))
+        and b"\0" not in head
+        and dtype != np.uint8
+    ):
+        what = "text"
     if what:
         raise ConfigError(
-            f"TokenSource: {file} is {what}, not a shard that can be read by range. Unpack or "
-            "convert it. For text, use `raytrain tokenize`."
+            f"TokenSource: {file} is {what}, not a shard that can be read by range. Unpack, "
+            "convert or tokenize it (`raytrain tokenize`)."
         )
     if dtype is None:
         guess = "uint32" if _is_wider(head, np.dtype("<u2")) else "uint16"
