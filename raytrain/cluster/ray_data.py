@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ Result = TypeVar("Result")
 _MOST_THREADS = 8
 _RETRIES = 10
 """By default, an item that kills every worker would be tried for ever."""
-_QUEUED = 256
+_QUEUED = 1024
 """Tasks that may wait for a CPU, even on a small cluster. An autoscaler adds nodes for them."""
 
 _made: dict[str, tuple[Callable[[Any], Any], Sequence[Any]]] = {}
@@ -61,7 +62,9 @@ def map_on_ray(
         queued = workers if workers and not is_private else max(2 * sum(free), _QUEUED)
         work = ray.put(cloudpickle.dumps((make, items)))
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        with ray.data.DataContext.current(_context()):
+        with ray.data.DataContext.current(_context()), warnings.catch_warnings():
+            # Ray Data means to drop `max_retries`, and has nothing in its place yet.
+            warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
             dataset = ray.data.range(len(items), override_num_blocks=len(items)).map_batches(
                 _do_items,  # type: ignore[arg-type]
                 batch_size=None,

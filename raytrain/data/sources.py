@@ -87,8 +87,7 @@ class Sources:
         """By name, the sources that must have the tokenizer of a pretrained model."""
         sections = {validation_field(name): data for name, data in self.validation_sets.items()}
         sections[_TRAIN] = self._config.dataloader_train  # type: ignore[assignment]
-        parts = self._parts().items()
-        return {n: part for n, part in parts if sections[n.partition(".source")[0]].check_tokenizer}
+        return self._parts(lambda field: sections[field].check_tokenizer)
 
     def train_batches(
         self,
@@ -152,12 +151,12 @@ class Sources:
                     "order. Remove `processes` and `shuffle`."
                 )
 
-    def _parts(self) -> dict[str, Any]:
+    def _parts(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, Any]:
         fields = {validation_field(prefix): each for prefix, each in self.validation.items()}
         return {
             f"{field}.source" + f" '{part.name}'" * bool(part.name): part.source
             for field, source in {_TRAIN: self.train, **fields}.items()
-            if source is not None
+            if source is not None and is_wanted(field)
             for part in parts_of(source)
         }
 

@@ -45,7 +45,7 @@ def find_mismatch(models: list[str], sources: Mapping[str, Any]) -> str | None:
     own = {model: tokenizer_of(model) for model in models if sizes[model]}
     for name, tokenizer in used:
         if own and not any(_suits(tokenizer, own[model], sizes[model]) for model in own):
-            model, field = next(iter(own)), re.sub(r"\.source.*", "", name)
+            model, field = next(iter(own)), re.sub(r"\.source( '.*)?$", "", name)
             advice = f"Tokenize it with '{model}'" if own[model] else "Use the model's tokenizer"
             return (
                 f"{name} is tokenized with {tokenizer}, but the pretrained model '{model}' was "

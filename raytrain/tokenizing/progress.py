@@ -48,9 +48,10 @@ class Progress:
         records = sum(receipt.counts.get("records", 0) for receipt in self.receipts)
         line = (
             f"{size / max(total, 1):4.0%}  {parts:,} of {len(self._parts):,} parts  "
-            f"{records:,} records  {tokens:,} tokens  "
-            f"{(tokens - self._before[2]) / seconds:,.0f} a second"
+            f"{records:,} records  {tokens:,} tokens"
         )
+        if written := tokens - self._before[2]:
+            line += f"  {written / seconds:,.0f} a second"
         if self._before[1] < size < total:
             line += f"  {duration(seconds * (total - size) / (size - self._before[1]))} left"
         return line

@@ -80,6 +80,11 @@ def test_the_template_alone_writes_the_special_tokens(source):
     )
 
 
+def test_a_turn_that_several_tokens_close_is_predicted_through_the_last(source):
+    found = source(chat("q", "x", "q", "y"), chat_template=CHATML.replace(END, f"<done>{END}"))
+    assert predicted_texts(found) == [f"x<done>{END}", f"y<done>{END}"]
+
+
 def test_a_turn_ends_where_the_next_opens_if_nothing_closes_it(source):
     template = (
         "{% for m in messages %}<|{{ m.role }}|>{% if loop.last %}{{ m.thinking }}{% endif %}"

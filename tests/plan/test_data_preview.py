@@ -113,12 +113,15 @@ def test_a_launch_refuses_the_wrong_tokenizer_unless_told_and_exports_the_one_it
     other = write_tokenizer(folder / "other", reverse=True)
     tokenize(folder / "chats.jsonl", folder / "tokens", other)
     source = rt.lazy(rt.TokenSource, paths=str(folder / "tokens"), length=16, segments=True)
-    config = rt.load_config(JOB, [*overrides(folder), "trainer.run_validation=false"])
+    config = rt.load_config(JOB, [*overrides(folder), "trainer.max_val_iter=1"])
     data = rt.DataConfig(source=source, batch_size=2)
-    config = config.replace(dataloader_train=data, dataloader_val=data)
+    config = config.replace(dataloader_train=data, dataloader_val={"sources": data})
     with pytest.raises(rt.ConfigError, match=r"set dataloader_train\.check_tokenizer=false"):
         rt.launch(config, local=True)
-    rt.launch(config.override("dataloader_train.check_tokenizer=false"), local=True)
+    unchecked = config.override("dataloader_train.check_tokenizer=false")
+    with pytest.raises(rt.ConfigError, match=r"set dataloader_val\.sources\.check_tokenizer"):
+        rt.launch(unchecked, local=True)
+    rt.launch(unchecked.override("dataloader_val.sources.check_tokenizer=false"), local=True)
     result = rt.launch(config.override("trainer.max_iter=10"), local=True)
     assert result.step == 10 and any("another tokenizer" in warning for warning in warnings)
     export_checkpoint(result.run_dir, folder / "out")

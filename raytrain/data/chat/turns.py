@@ -22,6 +22,8 @@ Spans = list[tuple[int, int]]
 _CONTROL = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,30}\]")
 _PROBE = "raytrain_probe"
 _USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}
+_FUNCTION = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+_CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_FUNCTION]}
 _ADVICE = "Give a chat_template that puts {% generation %} blocks around the assistant's turns."
 
 
@@ -87,14 +89,19 @@ class TurnFinder:
     @functools.cached_property
     def _endings(self) -> re.Pattern[str]:
         """The tokens with which the template ends an assistant's turn, learnt from samples."""
-        call = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE, "arguments": {}}}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-        last = self._controls_after_probe([_USER, _ANSWER])
-        found = last[:1] + self._controls_after_probe([_USER, _ANSWER, _USER])[: len(last[:1])]
-        # After a call come the tokens that close it, the ending, and whatever ends any text.
-        after_call = self._controls_after_probe([_USER, calling])
-        found += after_call[: max(len(after_call) - len(last[1:]), 0)][-1:]
-        return _any_of(found)
+        if not (last := self._controls_after_probe([_USER, _ANSWER])):
+            return _any_of([])
+        middle = self._controls_after_probe([_USER, _ANSWER, _USER])
+        # The tokens that close a turn follow it wherever it stands. So does a prompt that a
+        # template adds unasked, and then only the first token is sure.
+        closing = max(n for n in range(len(last) + 1) if last[:n] == middle[:n])
+        prompted, unprompted = (self._template.render([_USER], {}, prompt=p) for p in (True, False))
+        if not closing or prompted == unprompted:
+            closing = 1
+        # A call may have an ending of its own, before whatever ends the whole text.
+        after_call = self._controls_after_probe([_USER, _CALL])
+        after_call = after_call[: max(len(after_call) - len(last[closing:]), 0)]
+        return _any_of([last[closing - 1], *middle[closing - 1 : closing], *after_call[-1:]])
 
     @functools.cached_property
     def _openings(self) -> re.Pattern[str]:
