@@ -12,7 +12,7 @@ from raytrain.config.core.fields import FieldError, Problem
 from raytrain.config.core.importer import JobFolder
 from raytrain.config.core.lazy import Lazy, seed_parameter
 from raytrain.config.core.markers import PlainFunction
-from raytrain.config.data import DataConfig
+from raytrain.config.data import DataConfig, validation_field
 from raytrain.config.ema import EMAConfig, PowerEMAConfig
 from raytrain.config.job import JobConfig
 from raytrain.config.loop import REPLACED_BY_LOOP, loop_problems
@@ -193,6 +193,15 @@ class HeldOutConfig(Config):
             )
         source = Lazy(train.source.target, {**train.source.kwargs, "split": "validation"})
         return {"val": train.replace(source=source, shuffle=None)}
+
+
+def data_sections(config: Config) -> dict[str, DataConfig]:
+    """The data that a launch would open, by the name of its field."""
+    validation = config.validation_sets if config.trainer.run_validation else {}
+    fields = {validation_field(prefix): each for prefix, each in validation.items()}
+    return (
+        {"dataloader_train": config.dataloader_train, **fields} if config.dataloader_train else {}
+    )
 
 
 def _raised_by(check: Callable[[Any], Any], value: Any) -> list[Problem]:

@@ -9,7 +9,7 @@ from typing import Any
 from loguru import logger
 
 from raytrain.config.data import DataConfig, validation_field
-from raytrain.config.root import Config
+from raytrain.config.root import Config, data_sections
 from raytrain.data.base import split_of
 from raytrain.data.corpus.encoder import RETOKENIZED
 from raytrain.data.loader import TrainLoader, open_source
@@ -85,8 +85,7 @@ class Sources:
 
     def to_match_the_model(self) -> dict[str, Any]:
         """By name, the sources that must have the tokenizer of a pretrained model."""
-        sections = {validation_field(name): data for name, data in self.validation_sets.items()}
-        sections[_TRAIN] = self._config.dataloader_train  # type: ignore[assignment]
+        sections = data_sections(self._config)
         return self._parts(lambda field: sections[field].check_tokenizer)
 
     def train_batches(

@@ -13,7 +13,7 @@ from typing import Any
 
 from raytrain.cluster.connect import connect, prepare_environment
 from raytrain.cluster.inspectors import Inspectors, Site, take_hosts
-from raytrain.config.root import Config
+from raytrain.config.root import Config, data_sections
 from raytrain.doctor import device_checks, host_checks
 from raytrain.doctor.examiner import Examiner
 from raytrain.doctor.findings import Findings
@@ -102,7 +102,7 @@ class _Checkup:
     def _check_job(self, hosts: Sequence[Host], job: Sequence[Any]) -> int | None:
         """Check the data on every host and the step on one. Returns the state's bytes."""
         loaded = self._on_each(hosts, "job", host_checks.load_job, *job, self._on_cpu)
-        for field in host_checks.data_sections(self._config):
+        for field in data_sections(self._config):
             results = self._examiner.ask(host_checks.data, dict.fromkeys(loaded, (field,)))
             self._findings.data(field, self._passed("data", results, about=field))
         if self._config.loop is not None:  # Only running it would show its state.

@@ -15,8 +15,7 @@ import numpy as np
 import psutil
 
 from raytrain import ray_internals
-from raytrain.config.data import DataConfig, validation_field
-from raytrain.config.root import Config
+from raytrain.config.root import Config, data_sections
 from raytrain.host import vitals
 from raytrain.host.devices import set_environment
 from raytrain.host.output import divert_output
@@ -110,15 +109,6 @@ def storage(location: Location, token: str | None, rank: int) -> dict[str, Any]:
         "write_bytes_per_second": STORAGE_BYTES / (written - began),
         "read_bytes_per_second": STORAGE_BYTES / (read - written),
     }
-
-
-def data_sections(config: Config) -> dict[str, DataConfig]:
-    """The data that a launch would open, by the name of its field."""
-    validation = config.validation_sets if config.trainer.run_validation else {}
-    fields = {validation_field(prefix): each for prefix, each in validation.items()}
-    return (
-        {"dataloader_train": config.dataloader_train, **fields} if config.dataloader_train else {}
-    )
 
 
 def data(field: str) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from raytrain.config.data import DataConfig, validation_field
-from raytrain.config.root import Config
+from raytrain.config.data import DataConfig
+from raytrain.config.root import Config, data_sections
 from raytrain.data.base import is_endless, reads_batches, spread
 from raytrain.data.chat.turns import common_start
 from raytrain.data.loader import first_examples, open_source
@@ -33,13 +33,11 @@ _TRAIN = "dataloader_train"
 def preview(config: Config, examples: int) -> dict[str, Any]:
     if config.dataloader_train is None:
         raise ConfigError("The job has no dataloader_train, so there is no data to show.")
-    validation = config.validation_sets if config.trainer.run_validation else {}
-    sections = {validation_field(name): data for name, data in validation.items()}
     models = tokenizer_check.pretrained_names(config.checkpoint.init.values())
     if config.model and isinstance(name := config.model.kwargs.get("pretrained"), str):
         models.append(name)
     sources, checked = [], {}
-    for field, data in {_TRAIN: config.dataloader_train, **sections}.items():
+    for field, data in data_sections(config).items():
         for part in parts_of(open_source(data, field)):
             name = f"{field}.source" + f" '{part.name}'" * bool(part.name)
             shown = examples if field == _TRAIN else 0

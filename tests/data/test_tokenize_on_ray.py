@@ -44,11 +44,11 @@ def test_a_killed_worker_and_a_killed_driver_lose_no_document(bucket, proxy, tok
         cluster.add_nodes([{}, {}])
         command += ["--address", cluster.address]
         # Each stall holds a worker between a shard's two files.
-        first = [proxy.inject("stall", "PUT", f"train-00000{n}-000.marks", times=1) for n in (0, 1)]
-        last = proxy.inject("stall", "PUT", "train-000005-000.marks")
+        first = proxy.inject("stall", "PUT", r"\.marks", times=2)
         with subprocess.Popen(command) as driver:
             try:
-                eventually(lambda: all(fault.hit.is_set() for fault in first))
+                eventually(lambda: not first.times)
+                last = proxy.inject("stall", "PUT", "train-000007-000.marks")
                 workers = busy_workers(cluster)
                 assert len({worker.ppid() for worker in workers}) == 2  # One on each node.
                 for worker in workers:
@@ -66,7 +66,7 @@ def test_a_killed_worker_and_a_killed_driver_lose_no_document(bucket, proxy, tok
     assert again.returncode == 0, again.stderr
     assert "8 parts, of which 7 are done already" in again.stderr and "100%" in again.stderr
     written = [path for method, path in proxy.requests if method == "PUT"]
-    assert all("000005" in path or "manifest" in path for path in written)
+    assert all("000007" in path or "manifest" in path for path in written)
     assert sorted(documents(out, "train") + documents(out, "validation")) == sorted(texts)
     tokenize(f"{bucket}/in", tmp_path / "alone", str(tokenizer), validation_fraction=0.1)
     assert contents(out) == contents(tmp_path / "alone")

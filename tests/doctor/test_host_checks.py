@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import raytrain as rt
+from raytrain.config.root import data_sections
 from raytrain.doctor import host_checks
 from raytrain.errors import ConfigError
 from raytrain.plan.estimate import make_plan
@@ -24,9 +25,9 @@ def load(monkeypatch):
 
 def test_held_out_data_is_checked_unless_there_is_no_validation():
     config = rt.load_config(JOBS / "gpt.py")
-    assert list(host_checks.data_sections(config)) == ["dataloader_train", "dataloader_val"]
+    assert list(data_sections(config)) == ["dataloader_train", "dataloader_val"]
     without = config.override("trainer.run_validation=false")
-    assert list(host_checks.data_sections(without)) == ["dataloader_train"]
+    assert list(data_sections(without)) == ["dataloader_train"]
 
 
 def test_token_ids_beyond_the_vocabulary_are_found(load, tmp_path):
