@@ -65,8 +65,7 @@ class RecordSource(TokenizedSource):
         )
         self._pack = pack
         if self._recipe.kind == DOCUMENTS:
-            self._arrays = self._open([], self._write_documents)
-            self._cut(self._arrays, split, validation_fraction)
+            self._cut(self._open([], self._write_documents), split, validation_fraction)
             return
         arrays = self._arrays = self._open([self.length, pack], self._write_examples)
         division = Division(arrays["counts"], arrays["keys"], validation_fraction)

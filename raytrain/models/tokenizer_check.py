@@ -31,14 +31,15 @@ def tokenizer_of(model: str) -> Tokenizer | None:
     return None
 
 
+def tokenizers_in(source: Any) -> list[Tokenizer]:
+    """That of a built-in source, or those of the ones that a Grain data set wraps."""
+    found = (getattr(each, "tokenizer", None) for each in (source, *wrapped_sources(source)))
+    return [each for each in found if isinstance(each, Tokenizer)]
+
+
 def find_mismatch(models: list[str], sources: Mapping[str, Any]) -> str | None:
     """Why a source's ids mean something else to the models. It need suit only one of them."""
-    used = [
-        (name, each.tokenizer)
-        for name, source in sources.items()
-        for each in (source, *wrapped_sources(source))
-        if isinstance(getattr(each, "tokenizer", None), Tokenizer)
-    ]
+    used = [(name, each) for name, source in sources.items() for each in tokenizers_in(source)]
     if not used:
         return None
     sizes = {model: hub.read_config(model).get("vocab_size") for model in models}

@@ -14,7 +14,6 @@ from raytrain.data.base import is_endless, reads_batches, spread
 from raytrain.data.chat.turns import common_start
 from raytrain.data.loader import first_examples, open_source
 from raytrain.data.loading import collate
-from raytrain.data.loading.grain_slices import wrapped_sources
 from raytrain.data.loading.order import Shuffle
 from raytrain.data.mixture import Part, parts_of
 from raytrain.data.record_source import RecordSource
@@ -107,10 +106,9 @@ def _describe(
 
 
 def _tokenizer(source: Any, models: list[str]) -> Tokenizer | None:
-    for each in (source, *wrapped_sources(source)):
-        if isinstance(tokenizer := getattr(each, "tokenizer", None), Tokenizer):
-            with contextlib.suppress(ConfigError):  # Shards may name one that cannot be had.
-                return tokenizer if tokenizer.vocab_size else None
+    for tokenizer in tokenizer_check.tokenizers_in(source):
+        with contextlib.suppress(ConfigError):  # Shards may name one that cannot be had.
+            return tokenizer if tokenizer.vocab_size else None
     return next(filter(None, map(tokenizer_check.tokenizer_of, models)), None)
 
 

@@ -54,7 +54,7 @@ def prepare(
         raise ConfigError(f"-o: the inputs are in {place}. Name a new folder.")
     recipe = choose_recipe(inputs, options, **fields)
     job = Job(place, Tokenizer(tokenizer, storage_options), recipe, options, validation_fraction)
-    assert job.settings and job.tokenizer.vocab_size  # Its files are read here, for all workers.
+    _ = job.settings, job.tokenizer.vocab_size  # Its files are read here, for all workers.
     reader = TextReader(recipe, options, job.tokenizer)
     reader.check()
     list(itertools.islice(reader.read(Piece(inputs[0])), 1))

@@ -57,11 +57,9 @@ class Worker:
     ) -> None:
         for side, shard in list(shards.items()):
             if shard.count:
-                name, (tokens, *flags) = (
-                    shard_name(side, part.number, receipt.rounds),
-                    shard.arrays(),
-                )
-                shards[side] = shard = _ShardBuffer()
+                name = shard_name(side, part.number, receipt.rounds)
+                tokens, *flags = shard.arrays()
+                shards[side] = shard = _ShardBuffer()  # Frees the pieces before the write.
                 write_shard(self._job.folder, name, tokens, *flags)
                 checksum = xxhash.xxh3_64(tokens.data)
                 for each in flags:

@@ -1,6 +1,5 @@
 """Records from JSON Lines, and from a JSON array of any size."""
 
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -60,14 +59,11 @@ def read_array(file: DataFile, options: ReadOptions) -> Iterator[Record]:
     with open_text(file, options.encoding) as text:
         window = _Window(file, text, options)
         window.take("[")
-        for number in itertools.count():
-            if not number and window.peek() == "]":
-                window.take("]")
-                break
+        is_over = window.peek() == "]" and window.take("]")
+        while not is_over:
             place, record = window.value()
             yield place, _as_record(record, place)
-            if window.take(",]") == "]":
-                break
+            is_over = window.take(",]") == "]"
         window.take("")
 
 

@@ -63,9 +63,9 @@ def choose_recipe(
     text_files: bool = True,
 ) -> Recipe:
     """By the fields that are named, or else by the first record."""
-    is_pair = bool(prompt_field or completion_field)
+    names_pair = bool(prompt_field or completion_field)
     is_chat = bool(messages_field or chat_template or chat_template_kwargs)
-    if (text_field and (is_pair or is_chat or pack)) or (is_pair and messages_field):
+    if (text_field and (names_pair or is_chat or pack)) or (names_pair and messages_field):
         raise ConfigError(
             "text_field reads documents, prompt_field and completion_field read pairs, and "
             "messages_field and chat_template read conversations; pack is not for documents. Set "
@@ -78,9 +78,8 @@ def choose_recipe(
     first = {} if messages_field else _first_record(files, options, text_files)
     pair = (prompt_field or "prompt", completion_field or "completion")
     usual = next((name for name in conversation.FIELDS if name in first), None)
-    is_pair = is_pair or first.keys() >= set(pair)
-    named_pair = prompt_field or completion_field
-    if is_chat and not named_pair and (usual or not is_pair):
+    is_pair = names_pair or first.keys() >= set(pair)
+    if is_chat and not names_pair and (usual or not is_pair):
         fields: tuple[str, ...] = (messages_field or usual or "messages",)
     elif is_pair and (is_chat or isinstance(first.get(pair[0]), list)):
         fields = pair
@@ -144,7 +143,7 @@ class TextReader:
     def check(self) -> None:
         """Raise now what the first conversation would raise of the template itself."""
         if self._recipe.kind == CHAT:
-            assert self._finders
+            _ = self._finders
 
     def _chat(self, record: Mapping[str, Any], place: Place) -> Text:
         finders = self._finders

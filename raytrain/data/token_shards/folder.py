@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from raytrain.data.files import DataFile, Finder
+from raytrain.data.split import SIDES
 from raytrain.data.token_shards.shard import Marks, Shard
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import ConfigError
@@ -96,7 +97,7 @@ class TokenFolder:
             self.tokenizer_digest = manifest["tokenizer_digest"]
             self.kind, self.counts = manifest["kind"], dict(manifest["counts"])
             self.digest, self._has_mask = bytes.fromhex(manifest["digest"]), manifest["loss_mask"]
-            self._sides = {side: self._shards(side) for side in ("train", "validation")}
+            self._sides = {side: self._shards(side) for side in SIDES}
         except ConfigError:
             raise
         except (KeyError, TypeError, ValueError) as error:
