@@ -211,7 +211,8 @@ class Location:
                 return [(self, fs.info(path))]
             found = getattr(fs, method)(path, detail=True)
             # Some file systems keep the scheme in their paths, and a chained URL goes on after it.
-            start, _, end = self.url.rpartition(path.lstrip("/"))
+            own, chain, outer = self.url.partition("::")
+            start, end = own.removesuffix(path.lstrip("/")), chain + outer
             rows = found.values() if isinstance(found, dict) else found
             named = ((row["name"].lstrip("/"), row) for row in rows)
             return [(Location(start + n + end, self.options), r) for n, r in named if n[-1:] != "/"]

@@ -12,6 +12,7 @@ import uuid
 import zipfile
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import raytrain as rt
@@ -114,6 +115,7 @@ def check_cuts(save, name, sizes):
     ("name", "content", "message"),
     [
         ("a.json", '[\n{"text": "a"},\n{"text": b}]', "a.json, line 3, is not valid JSON"),
+        ("a.json", "[ ]", "is empty"),
         ("a.json", '[{"text": "a"},\n3]', "line 2, holds a int"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', r"line 2.*'\[' is unexpected"),
         ("a.json", '{"data": [{"text": "a"}]}', "no field 'text'. Choose from: data"),
@@ -220,6 +222,12 @@ def test_a_folder_with_several_splits_gets_a_warning(save, tmp_path, warnings, n
     assert ["held-out" in warning for warning in warnings] == [True] * (names != "train 1")
 
 
+def test_half_an_emoji_in_a_json_column_is_replaced_as_in_json_lines(save):
+    column = pa.array(['"a\\ud83d"'], pa.json_())
+    pq.write_table(pa.table({"text": column}), path := save("a.parquet", ""))
+    assert text_of(rt.RecordSource(path, 5)) == "a\ufffd\n"
+
+
 def test_other_columns_are_not_read(save):
     table = [{"text": WHOLE, "image": bytes(10_000), "when": pa.scalar(1, pa.timestamp("ns"))}]
     assert read(save("a.parquet", parquet(table)), text_field="text", max_record_size=999) == WHOLE
@@ -244,9 +252,10 @@ def test_folders_and_patterns_are_read_alike_everywhere(root):
 
 
 def test_other_file_systems_serve_too(save, tmp_path):
-    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         archive.writestr("data/a.jsonl", LINES)
-    assert read(f"zip://data/*.jsonl::{tmp_path}/all.zip") == WHOLE
+    for inside in ("data/*.jsonl", "data"):
+        assert read(f"zip://{inside}::{tmp_path}/data.zip") == WHOLE
     save("a.parquet", FILES["a.parquet"])
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

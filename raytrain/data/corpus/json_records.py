@@ -59,7 +59,8 @@ def read_array(file: DataFile, options: ReadOptions) -> Iterator[Record]:
     with open_text(file, options.encoding) as text:
         window = _Window(file, text, options)
         window.take("[")
-        is_over = window.peek() == "]" and window.take("]")
+        if is_over := window.peek() == "]":
+            window.take("]")
         while not is_over:
             place, record = window.value()
             yield place, _as_record(record, place)

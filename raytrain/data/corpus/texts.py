@@ -199,7 +199,7 @@ def _string(record: Mapping[str, Any], name: str, place: Place) -> str:
     if not isinstance(text, str):
         shown = json.dumps(text, default=str)
         raise ConfigError(f"{place}: '{name}' must be a string, not {shown:.40}.")
-    return _encodable(text) if place.unit == "line" else text
+    return _encodable(text)
 
 
 def _encodable(text: str) -> str:
