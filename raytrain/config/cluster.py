@@ -7,14 +7,9 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from raytrain import accelerators
+from raytrain.config.axes import AXES, Spec, axis_names, check_spec
 from raytrain.config.section import Section
-from raytrain.errors import ConfigError, did_you_mean
-
-AXES = ("data", "fsdp", "context", "tensor")
-"""The mesh's axes, from the one that communicates least to the one that communicates most."""
-BATCH_AXES = ("data", "fsdp")
-
-Spec = tuple[str | tuple[str, ...] | None, ...]
+from raytrain.errors import ConfigError
 
 
 class ModelParallelConfig(Section):
@@ -25,6 +20,7 @@ class ModelParallelConfig(Section):
         "pipeline_model_parallel_size": "There is no pipeline axis; use fsdp and tensor.",
         "tensor_model_parallel_size": "Use model_parallel.tensor.",
         "context_parallel_size": "Use model_parallel.context.",
+        "expert_model_parallel_size": "Use model_parallel.expert.",
     }
 
     data: int | None = None
@@ -35,11 +31,13 @@ class ModelParallelConfig(Section):
     """Ways to split the weights that annotations or `rules` assign to this axis."""
     context: int = 1
     """Ways to split dimension 1 of the batch: the sequence."""
+    expert: int = 1
+    """Ways to divide the experts of a mixture. For other weights, and rows, it acts as `fsdp`."""
     rules: Mapping[str, Spec] = Field(default_factory=dict)
     """For each path pattern, the axis (or axes, or None) of each dimension of the parameters that
     it matches. The first match wins, over annotations too."""
 
-    @pydantic.field_validator("data", "fsdp", "tensor", "context")
+    @pydantic.field_validator(*AXES)
     @classmethod
     def _check_size(cls, size: int | None) -> int | None:
         if size is not None and size < 1 and size != -1:
@@ -60,21 +58,6 @@ class ModelParallelConfig(Section):
         for pattern, spec in self.rules.items():
             check_spec(spec, f"model_parallel.rules['{pattern}']")
         return self
-
-
-def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """The axes that one dimension of a partition spec is split over."""
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())
-
-
-def check_spec(spec: Spec, owner: str) -> None:
-    """Refuse a partition spec that names an unknown axis, or one axis twice."""
-    names = [name for entry in spec for name in axis_names(entry)]
-    for name in names:
-        if name not in AXES:
-            raise ConfigError(f"{owner} names the axis '{name}'. {did_you_mean(name, AXES)}")
-    if len(set(names)) < len(names):
-        raise ConfigError(f"{owner} uses an axis twice: {spec}.")
 
 
 class ClusterConfig(Section):

@@ -4,7 +4,7 @@ import contextlib
 import math
 from typing import TYPE_CHECKING
 
-from raytrain.config.cluster import AXES, BATCH_AXES
+from raytrain.config.axes import AXES, BATCH_AXES
 from raytrain.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def check_batch(config: "Config", shape: dict[str, int]) -> None:
     if size % (unit := shards * micro_batches):
         raise ConfigError(
             f"dataloader_train.batch_size ({size}) must be a multiple of {unit}: {shards} "
-            f"device(s) on the data and fsdp axes x trainer.grad_accum_iter ({micro_batches}). "
+            f"device(s) on the data, fsdp and expert axes x trainer.grad_accum_iter ({micro_batches}). "
             f"Try {math.ceil(size / unit) * unit}."
         )
 

@@ -10,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from raytrain.config.cluster import BATCH_AXES
+from raytrain.config.axes import BATCH_AXES
 
 PyTree = Any
 
 
 def batch_sharding(shape: Sequence[int], mesh: Mesh, *, uneven: bool = False) -> NamedSharding:
-    """Rows over the data and fsdp axes, and the sequence over context, where those divide them."""
+    """Rows over the batch axes, and the sequence over context, where those divide them."""
     divides = shape[0] % math.prod(mesh.shape[axis] for axis in BATCH_AXES) == 0
     ways = mesh.shape["context"]
     sequence = ["context"] if len(shape) > 1 and ways > 1 and shape[1] % ways == 0 else []

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -66,7 +67,7 @@ class DrillJob:
                 hosts=HOSTS,
                 min_hosts=1 if self.elastic else None,
                 accelerator="cpu",
-                devices_per_host=parallel.tensor * parallel.context,
+                devices_per_host=parallel.expert * parallel.context * parallel.tensor,
                 env=env,
             ),
             model_parallel=parallel,
@@ -101,12 +102,11 @@ def _parallel(config: Config) -> ModelParallelConfig:
     """The job's kinds of sharding, at a size that fits a laptop."""
     theirs = config.model_parallel
     sharded = theirs.fsdp != 1 or config.trainer.distributed_parallelism == "fsdp"
-    tensor, context = (2 if size == -1 else size for size in (theirs.tensor, theirs.context))
-    if tensor * context > MOST_DEVICES:
-        tensor, context = (2 - size % 2 for size in (tensor, context))
-    return ModelParallelConfig(
-        fsdp=-1 if sharded else 1, tensor=tensor, context=context, rules=theirs.rules
-    )
+    sizes = {axis: getattr(theirs, axis) for axis in ("expert", "context", "tensor")}
+    sizes = {axis: 2 if size == -1 else size for axis, size in sizes.items()}
+    if math.prod(sizes.values()) > MOST_DEVICES:
+        sizes = {axis: 2 - size % 2 for axis, size in sizes.items()}
+    return ModelParallelConfig(fsdp=-1 if sharded else 1, rules=theirs.rules, **sizes)
 
 
 def main() -> None:

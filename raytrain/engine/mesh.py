@@ -8,12 +8,12 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from raytrain.config.cluster import AXES
+from raytrain.config.axes import AXES
 
 
 def make_mesh(shape: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
-    """The data axis, then fsdp, spans slices or hosts; context and tensor stay inside them."""
-    sizes = [shape[axis] for axis in AXES]
+    """The first axes span slices or hosts, and the last stay inside them."""
+    sizes = [shape.get(axis, 1) for axis in AXES]
     if devices[0].platform != "tpu":
         grid = np.array(sorted(devices, key=lambda d: (d.process_index, d.id))).reshape(sizes)
     elif (slices := len({getattr(d, "slice_index", 0) for d in devices})) == 1:

@@ -23,6 +23,7 @@ from jax.sharding import PartitionSpec as P
 from raytrain import paths
 from raytrain.checkpoint.load import scalar_of
 from raytrain.checkpoint.reader import some
+from raytrain.config.axes import AXES
 from raytrain.distributed import shards, trees
 from raytrain.distributed.host_values import encode
 from raytrain.engine.engine import Engine
@@ -171,7 +172,7 @@ class LoopTree(Items):
             if form.get("weak"):
                 weak = {"new_dtype": array.dtype, "weak_type": True, "sharding": None}
                 array = jax.lax.convert_element_type_p.bind(array, **weak)
-            if forms and "spec" in form and forms["mesh"] == dict(mesh.shape):
+            if forms and "spec" in form and dict.fromkeys(AXES, 1) | forms["mesh"] == mesh.shape:
                 spec = (tuple(axes) if isinstance(axes, list) else axes for axes in form["spec"])
                 array = jax.device_put(array, NamedSharding(mesh, P(*spec)))
             leaves[number] = array

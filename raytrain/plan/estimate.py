@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from raytrain import accelerators, paths
-from raytrain.config.cluster import axis_names, requested_accelerator
+from raytrain.config.axes import axis_names
+from raytrain.config.cluster import requested_accelerator
 from raytrain.config.root import Config
 from raytrain.engine.mesh import make_mesh
 from raytrain.errors import ConfigError, RaytrainError

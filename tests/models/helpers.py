@@ -1,10 +1,12 @@
 """Tiny models, meshes and comparisons that the model tests share."""
 
+import math
+
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 
+from raytrain.engine.mesh import make_mesh
 from raytrain.models.registry import build_model
 
 TINY = {
@@ -51,9 +53,8 @@ def loss_and_gradients(model, loss, batch):
     return jax.device_get(jax.jit(jax.value_and_grad(value))(params, rest))
 
 
-def mesh_of(data=1, fsdp=1, context=1, tensor=1):
-    devices = np.array(jax.devices()[: data * fsdp * context * tensor])
-    return Mesh(devices.reshape(data, fsdp, context, tensor), ("data", "fsdp", "context", "tensor"))
+def mesh_of(**axes):
+    return make_mesh(axes, jax.devices()[: math.prod(axes.values())])
 
 
 def assert_close(actual, expected, tolerance=1e-4):

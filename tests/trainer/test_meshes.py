@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from loguru import logger
 
 import raytrain as rt
+from raytrain.config.axes import AXES
 from raytrain.data.batches import BatchPlacer, fingerprint
 from raytrain.engine.mesh import make_mesh, split_over_slices
 from tests.trainer.support import Steps, Weights, constant, job, program_of
@@ -109,7 +110,7 @@ def test_rules_win_over_annotations_and_the_rest_goes_over_fsdp():
 
 def test_distributed_parallelism_is_a_shorthand():
     program = program_of(job(devices=4, trainer={"distributed_parallelism": "fsdp"}))
-    assert dict(program.mesh.shape) == {"data": 1, "fsdp": 4, "context": 1, "tensor": 1}
+    assert dict(program.mesh.shape) == dict.fromkeys(AXES, 1) | {"fsdp": 4}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,15 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from raytrain import paths
-from raytrain.config.cluster import AXES, BATCH_AXES, Spec, axis_names, check_spec
+from raytrain.config.axes import (
+    ANNOTATED_AXES,
+    AXES,
+    BATCH_AXES,
+    WEIGHT_AXES,
+    Spec,
+    axis_names,
+    check_spec,
+)
 from raytrain.distributed.shards import path_name
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.trainer.model.skeleton import Skeleton
@@ -21,16 +29,17 @@ SHORTEST_SHARDED_VECTOR = 2**16
 
 
 def default_spec(shape: Sequence[int], mesh: Mesh) -> P:
-    """Split the largest dimension that the fsdp axis divides."""
-    ways = mesh.shape["fsdp"]
+    """Split the largest dimension that the fsdp and expert axes divide."""
+    axes = tuple(name for name in WEIGHT_AXES if mesh.shape[name] > 1)
+    ways = math.prod(mesh.shape[name] for name in axes)
     fitting = [dim for dim, size in enumerate(shape) if size and size % ways == 0]
     if ways == 1 or not fitting or (len(shape) == 1 and shape[0] < SHORTEST_SHARDED_VECTOR):
         return P()
-    return P(*[None] * max(fitting, key=lambda dim: shape[dim]), "fsdp")
+    return P(*[None] * max(fitting, key=lambda dim: shape[dim]), axes)
 
 
 def fit_spec(spec: Spec, shape: Sequence[int], mesh: Mesh, owner: str) -> P:
-    """Check a requested spec. The data and fsdp axes are dropped where they do not divide."""
+    """Check a requested spec. The axes of the batch are dropped where they do not divide."""
     if len(spec) > len(shape):
         raise ConfigError(f"{owner} has {len(spec)} entries, but the shape is {tuple(shape)}.")
     check_spec(spec, owner)
@@ -82,11 +91,13 @@ def idle_axes(variables: PyTree, mesh: Mesh) -> list[str]:
         return sum(x.size for x in split) / max(sum(x.size for x in leaves), 1)
 
     warnings = []
-    if (ways := mesh.shape["tensor"]) > 1 and not share("tensor"):
-        warnings.append(
-            f"model_parallel.tensor is {ways}, but no weight is split over it, so those devices "
-            "repeat each other's work. Annotate the model, set model_parallel.rules, or use fsdp."
-        )
+    for axis in ANNOTATED_AXES:
+        if (ways := mesh.shape[axis]) > 1 and not share(axis):
+            waste = "hold the same weights" if axis in BATCH_AXES else "repeat each other's work"
+            warnings.append(
+                f"model_parallel.{axis} is {ways}, but no weight is split over it, so those "
+                f"devices {waste}. Annotate the model, set model_parallel.rules, or use fsdp."
+            )
     if (ways := mesh.shape["fsdp"]) > 1 and share("fsdp") < 0.5:
         warnings.append(
             f"model_parallel.fsdp is {ways}, but {1 - share('fsdp'):.0%} of the weights are not "

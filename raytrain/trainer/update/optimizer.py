@@ -147,7 +147,7 @@ class Optimizer:
         """The sharding of a leaf of the state, or None to shard it like its parameter."""
         if "per_tile" not in path.split("/"):
             return None
-        return stack_sharding(leaf.shape, self._mesh, ("fsdp", "tensor"))
+        return stack_sharding(leaf.shape, self._mesh, ("fsdp", "expert", "tensor"))
 
     @functools.cached_property
     def _trial(self) -> Trial | None:
