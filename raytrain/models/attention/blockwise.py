@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from raytrain.errors import ConfigError
+from raytrain.models.attention.mask import Mask
 from raytrain.models.layers import BATCH, axis_size, fit
 
 Array = jax.Array
@@ -26,7 +27,7 @@ _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class _Options(NamedTuple):
-    causal: bool
+    mask: Mask
     block_size: int
     ring_size: int
 
@@ -39,18 +40,18 @@ class _Place(NamedTuple):
 
 
 def blockwise(
-    q: Array, k: Array, v: Array, segments: Array | None, *, causal: bool, block_size: int
+    q: Array, k: Array, v: Array, segments: Array | None, *, mask: Mask, block_size: int
 ) -> Array:
     """Attention over blocks of keys."""
-    return _attend(_Options(causal, block_size, 1), q, k, v, _place(q, segments))
+    return _attend(_Options(mask, block_size, 1), q, k, v, _place(q, segments))
 
 
 def ring(
-    q: Array, k: Array, v: Array, segments: Array | None, *, causal: bool, block_size: int
+    q: Array, k: Array, v: Array, segments: Array | None, *, mask: Mask, block_size: int
 ) -> Array:
     """Each device of the context axis keeps its queries, and passes its keys and values on."""
     if (size := axis_size("context")) == 1:
-        return blockwise(q, k, v, segments, causal=causal, block_size=block_size)
+        return blockwise(q, k, v, segments, mask=mask, block_size=block_size)
     if q.shape[1] % size:
         raise ConfigError(
             f"model_parallel.context={size} does not divide the sequence length {q.shape[1]}, "
@@ -59,7 +60,7 @@ def ring(
     heads = fit(k.shape, BATCH, "context", "tensor", None)
     rows = fit(q.shape[:2], BATCH, "context")
     return jax.shard_map(
-        functools.partial(_attend, _Options(causal, block_size, size)),
+        functools.partial(_attend, _Options(mask, block_size, size)),
         in_specs=(heads, heads, heads, rows),
         out_specs=heads,
         check_vma=False,
@@ -166,8 +167,7 @@ def _key_blocks(
 
 def _scores(options: _Options, queries: Array, k: Array, here: _Place, there: _Place) -> Array:
     visible = here.segment[:, :, None] == there.segment[:, None, :]
-    if options.causal:
-        visible &= here.position[:, :, None] >= there.position[:, None, :]
+    visible &= options.mask.allows(here.position[:, :, None] - there.position[:, None, :])
     scores = _einsum("bgrqd,bkgd->bgrqk", queries, k) * k.shape[-1] ** -0.5
     return jnp.where(visible[:, None, None], scores, _MASKED)
 

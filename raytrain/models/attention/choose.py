@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from raytrain.accelerators import AMPERE
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.models.attention import blockwise, dense, hardware, kernels
+from raytrain.models.attention.mask import checked_mask
 from raytrain.models.layers import axis_size
 
 # The first platform of each mechanism is its default.
@@ -37,6 +38,7 @@ def attention(
     value: jax.Array,
     *,
     causal: bool = False,
+    window: int | None = None,
     segment_ids: jax.Array | None = None,
     mechanism: str = "auto",
     platform: str | None = None,
@@ -46,19 +48,23 @@ def attention(
 
     `key` and `value` may have fewer heads than `query`; each then serves a run of query heads.
     With `segment_ids` of (batch, length), a position attends only to its own segment.
+    With `causal`, query i sees the keys j <= i, and with a `window` too, only i - window < j <= i.
     """
     _check_shapes(query, key, value, segment_ids)
+    mask = checked_mask(causal, window, query.shape[1])
     if (stand_in := _stand_in.get()) and mechanism not in ("vanilla", "sdpa", "blockwise"):
         mechanism, platform = stand_in, None
     backend = hardware.backend()
     if mechanism == "auto":
+        if platform == "triton" and mask.window is not None:
+            platform = None  # No Triton kernel has a window, so choose among all the others.
         mechanism = pick(backend, query.shape, query.dtype, platform)
-    run = implementation(mechanism, platform, backend)
+    run = implementation(mechanism, platform, backend, windowed=mask.window is not None)
     if run is dense.cudnn and (replaced := _replaced_cudnn.get()) is not None:
         dense.check_cudnn_dtype(query)
         replaced.append(segment_ids is not None)
         run = blockwise.blockwise
-    return run(query, key, value, segment_ids, causal=causal, block_size=block_size)
+    return run(query, key, value, segment_ids, mask=mask, block_size=block_size)
 
 
 @contextlib.contextmanager
@@ -101,7 +107,9 @@ def pick(backend: str, shape: tuple[int, ...], dtype: jnp.dtype, platform: str |
     return "sdpa" if length <= 2048 else "blockwise"
 
 
-def implementation(mechanism: str, platform: str | None, backend: str) -> Callable[..., jax.Array]:
+def implementation(
+    mechanism: str, platform: str | None, backend: str, *, windowed: bool = False
+) -> Callable[..., jax.Array]:
     """The function for a mechanism and platform. Refuses what JAX lacks on this backend."""
     if mechanism not in IMPLEMENTATIONS:
         advice = did_you_mean(mechanism, ["auto", *IMPLEMENTATIONS])
@@ -110,12 +118,12 @@ def implementation(mechanism: str, platform: str | None, backend: str) -> Callab
     if platform is None:
         on_gpu = mechanism == "flash_attn2" and backend == "gpu"
         platform = "triton" if on_gpu else next(iter(platforms))
-    if reason := _obstacle(mechanism, platform, backend):
+    if reason := _obstacle(mechanism, platform, backend, windowed):
         offered = ", ".join(
             f"{name} ({kind})"
             for name, kinds in IMPLEMENTATIONS.items()
             for kind in kinds
-            if not _obstacle(name, kind, backend)
+            if not _obstacle(name, kind, backend, windowed)
         )
         raise ConfigError(
             f"attention: '{mechanism}' on the platform '{platform}' cannot run: {reason}. "
@@ -124,7 +132,7 @@ def implementation(mechanism: str, platform: str | None, backend: str) -> Callab
     return platforms[platform]
 
 
-def _obstacle(mechanism: str, platform: str, backend: str) -> str | None:
+def _obstacle(mechanism: str, platform: str, backend: str, windowed: bool) -> str | None:
     if platform not in IMPLEMENTATIONS[mechanism]:
         return "JAX has no such kernel"
     if mechanism == "cudnn" and backend != "gpu":
@@ -135,6 +143,8 @@ def _obstacle(mechanism: str, platform: str, backend: str) -> str | None:
         return f"that kernel is not written for a {backend.upper()}"
     if platform == "triton" and not importlib.util.find_spec(kernels.TRITON_MODULE):
         return f"JAX {jax.__version__} no longer has its Triton kernel"
+    if windowed and mechanism == "flash_attn2" and platform != "jax":
+        return "that kernel has no sliding window"
     return None
 
 

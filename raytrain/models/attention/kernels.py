@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from raytrain.models.attention import hardware
+from raytrain.models.attention.mask import Mask
 from raytrain.models.layers import BATCH, axis_size, fit
 
 Array = jax.Array
@@ -27,11 +28,11 @@ def _kernel(padded_dim: Callable[[int], int]) -> Callable[..., Callable[..., Arr
     def decorate(kernel: Callable[..., Array]) -> Callable[..., Array]:
         @functools.wraps(kernel)
         def run(
-            q: Array, k: Array, v: Array, segments: Array | None, *, causal: bool, block_size: int
+            q: Array, k: Array, v: Array, segments: Array | None, *, mask: Mask, block_size: int
         ) -> Array:
             batch, length, _, dim = q.shape
             extra = -length % _TILE
-            if extra and segments is None and not causal:
+            if extra and segments is None and not mask.causal:
                 segments = jnp.zeros((batch, length), jnp.int32)
             if segments is not None:
                 segments = segments.astype(jnp.int32)
@@ -40,7 +41,7 @@ def _kernel(padded_dim: Callable[[int], int]) -> Callable[..., Callable[..., Arr
             q, k, v = (jnp.pad(x, widths) for x in (q, k, v))
             sizes = range(_TILE, max(block_size, _TILE) + 1, _TILE)
             block = max(size for size in sizes if (length + extra) % size == 0)
-            local: Any = functools.partial(kernel, causal=causal, scale=dim**-0.5, block=block)
+            local: Any = functools.partial(kernel, mask=mask, scale=dim**-0.5, block=block)
             if axis_size(jax.sharding.get_abstract_mesh().axis_names) > 1:
                 heads, rows = fit(k.shape, BATCH, None, "tensor", None), fit((batch,), BATCH)
                 specs = (heads, heads, heads, rows)
@@ -62,17 +63,21 @@ def _interpreting() -> bool:
 
 @_kernel(_whole_tiles)
 def splash(
-    q: Array, k: Array, v: Array, segments: Array | None, *, causal: bool, scale: float, block: int
+    q: Array, k: Array, v: Array, segments: Array | None, *, mask: Mask, scale: float, block: int
 ) -> Array:
-    """The sparse flash kernel for TPUs, which skips the blocks that the causal mask hides."""
+    """The sparse flash kernel for TPUs, which skips the blocks that the mask hides."""
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
     _, length, heads, _ = q.shape
-    mask = (library.CausalMask if causal else library.FullMask)((length, length))
+    of_head: Any
+    if mask.window is None:
+        of_head = (library.CausalMask if mask.causal else library.FullMask)((length, length))
+    else:
+        of_head = library.LocalMask((length, length), (mask.window - 1, 0), offset=0)
     blocks = ["q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"]
     sizes: dict[str, Any] = {f"block_{name}": block for name in blocks}
     kernel = library.make_splash_mha_single_device(
-        library.MultiHeadMask([mask] * heads),
+        library.MultiHeadMask([of_head] * heads),
         block_sizes=library.BlockSizes(**sizes),
         interpret=_interpreting(),
     )
@@ -82,7 +87,7 @@ def splash(
 
 @_kernel(_whole_tiles)
 def flash_tpu(
-    q: Array, k: Array, v: Array, segments: Array | None, *, causal: bool, scale: float, block: int
+    q: Array, k: Array, v: Array, segments: Array | None, *, mask: Mask, scale: float, block: int
 ) -> Array:
     """FlashAttention 2 for TPUs."""
     from jax.experimental.pallas.ops.tpu import flash_attention as library
@@ -94,7 +99,7 @@ def flash_tpu(
     def run(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
         ids = None if segments is None else library.SegmentIds(segments, segments)
         return library.flash_attention(
-            q, k, v, segment_ids=ids, causal=causal, sm_scale=scale, block_sizes=sizes
+            q, k, v, segment_ids=ids, causal=mask.causal, sm_scale=scale, block_sizes=sizes
         )
 
     q, k, v = (x.swapaxes(1, 2) for x in (q, *_one_for_each_query_head(q, k, v)))
@@ -103,12 +108,12 @@ def flash_tpu(
 
 @_kernel(lambda dim: max(16, 1 << (dim - 1).bit_length()))
 def flash_triton(
-    q: Array, k: Array, v: Array, segments: Array | None, *, causal: bool, scale: float, block: int
+    q: Array, k: Array, v: Array, segments: Array | None, *, mask: Mask, scale: float, block: int
 ) -> Array:
     """FlashAttention 2 for GPUs, where JAX still has it. Its own block sizes fit shared memory."""
     mha = importlib.import_module(TRITON_MODULE).mha
     k, v = _one_for_each_query_head(q, k, v)
-    return mha(q, k, v, segments, sm_scale=scale, causal=causal, interpret=_interpreting())
+    return mha(q, k, v, segments, sm_scale=scale, causal=mask.causal, interpret=_interpreting())
 
 
 def _one_for_each_query_head(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
