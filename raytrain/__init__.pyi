@@ -54,6 +54,7 @@ from .errors import RunStopped as RunStopped
 from .jobfile.loading import load_config as load_config
 from .loop.run import Run as Run
 from .models.attention import attention as attention
+from .models.experts.layer import MixtureOfExperts as MixtureOfExperts
 from .models.hf_import import hf_weights as hf_weights
 from .models.lora import FrozenLinear as FrozenLinear
 from .models.lora import add_lora as add_lora
@@ -66,6 +67,7 @@ from .models.registry import get_module_registration as get_module_registration
 from .models.registry import register_config as register_config
 from .models.registry import register_module as register_module
 from .models.sampling import generate as generate
+from .models.vocabulary.cross_entropy import linear_cross_entropy as linear_cross_entropy
 from .trainer.model.param_roles import model_roles as model_roles
 from .trainer.state import TrainState as TrainState
 from .trainer.update.step import TrainStep as TrainStep

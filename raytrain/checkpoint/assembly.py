@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from raytrain.checkpoint.adapters import Merge, read_merged
 from raytrain.checkpoint.matching import ModelPaths, Name
 from raytrain.checkpoint.reader import Request, StepReader
 from raytrain.distributed import shards
@@ -46,8 +47,11 @@ class Assembly:
             initial = _by_name(self.initialize())
             self._leaves = {name: initial[name] for name in needed}
 
-    def read(self, reader: StepReader, sources: Mapping[Name, Name]) -> None:
+    def read(self, reader: StepReader, sources: Mapping[Name, Name | Merge]) -> None:
         """Fill leaves from a step, on all ranks together."""
+        merges = {name: each for name, each in sources.items() if isinstance(each, Merge)}
+        for name, merge in merges.items():
+            self._leaves[name] = self._merged(reader, merge, self._likes[name])
         requests = []
         arrived: dict[Name, jax.Array] = {}
 
@@ -59,7 +63,10 @@ class Assembly:
             else:
                 arrived[name] = self._place(name, shape, blocks)
 
-        for name, (item, path) in sources.items():
+        for name, source in sources.items():
+            if isinstance(source, Merge):
+                continue
+            item, path = source
             entry, stored = reader.arrays[item][path], self._stored(name)
             requests.append(Request(item, path, functools.partial(receive, name, entry), stored))
             if "checksum" in entry and tuple(entry["shape"]) != stored.shape:
@@ -78,6 +85,10 @@ class Assembly:
         if lacking := [name for name in self._likes if name not in self._leaves]:
             self._leaves.update(zip(lacking, self._derive(lacking), strict=True))
         return {item: self._tree(item) for item in self.wanted}
+
+    def _merged(self, reader: StepReader, merge: Merge, like: Any) -> jax.Array:
+        assert self.model_paths.merge_kernel
+        return read_merged(reader, merge, like, self.model_paths.merge_kernel)
 
     def _tree(self, item: str) -> Any:
         structure: Any = jax.tree.structure(self.abstract[item])

@@ -10,6 +10,7 @@ from loguru import logger
 
 from raytrain import paths
 from raytrain.checkpoint import foreign, matching
+from raytrain.checkpoint.adapters import allow_for_adapters
 from raytrain.checkpoint.assembly import Assembly
 from raytrain.checkpoint.matching import Match, Name
 from raytrain.checkpoint.reader import StepReader, agreed_steps, some
@@ -29,7 +30,7 @@ class Entry:
     title: str
     fit: Match
     offers: dict[Name, Any]
-    """For each leaf to fill: a name in `reader`, or else an array."""
+    """For each leaf to fill: a name in `reader` or a `Merge` of several, or else an array."""
     reader: StepReader | None
 
     def load(self, assembly: Assembly) -> None:
@@ -74,9 +75,13 @@ def plan_init(config: Config, assembly: Assembly, ranks: Agreement) -> list[Entr
             title = f"{field} ({reader.step})"
             found = _from_checkpoint(reader, part, module, ours)
             found = {p: at for p, at in found.items() if _join(module, p) not in known.once_stored}
-            offered = {path: ("model", at) for path, at in found.items()}
-            shapes = {path: reader.arrays["model"][at]["shape"] for path, at in found.items()}
-            kinds = {path: reader.arrays["model"][at]["dtype"] for path, at in found.items()}
+            scalings = matching.below(
+                {f"{p}/": x for p, x in known.adapter_scalings.items()}, module
+            )
+            scalings = {path.removesuffix("/"): scaling for path, scaling in scalings.items()}
+            offer = allow_for_adapters(found, wanted, scalings, reader, config.checkpoint)
+            offered = {path: offer.source(path, {}) for path in offer.shapes}
+            shapes, kinds = offer.shapes, offer.dtypes
 
         # A source may well lack adapters or a new head, so only its own extras must be explained.
         fit = matching.match_weights(wanted, shapes, kinds, title, config.checkpoint, wanted)

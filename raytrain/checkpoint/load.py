@@ -16,7 +16,7 @@ from raytrain.distributed import shards, trees
 from raytrain.distributed.agreement import Agreement
 from raytrain.distributed.host_values import decode
 from raytrain.errors import ConfigError, did_you_mean
-from raytrain.optim.evaluation import evaluation_weights, find_corrections
+from raytrain.optim.evaluation import Correction, evaluation_weights, find_corrections
 from raytrain.run.checkpoints import find_candidates
 from raytrain.run.resume import first_whole
 from raytrain.storage.location import Location
@@ -30,7 +30,8 @@ def load_params(path: str | os.PathLike[str] | Location, ema: bool | str = False
     Checksums are verified; in a folder, a damaged step gives way to the one before it. The
     path may also name a checkpoint that plain Orbax wrote.
     """
-    return newest_weights(find_candidates(Location(path), foreign=True), ema)[1]
+    steps = find_candidates(Location(path), foreign=True)
+    return first_whole(steps, lambda step: _load(read_alone(step), ema), warn=True)[1]
 
 
 def load_state(path: str | os.PathLike[str] | Location, like: Any = None) -> Any:
@@ -41,7 +42,7 @@ def load_state(path: str | os.PathLike[str] | Location, like: Any = None) -> Any
     Of the built-in trainer's checkpoint, it gives a dict of all items, such as `model` and `optim`.
     """
     steps = find_candidates(Location(path))
-    return first_whole(steps, lambda step: _load_state(_alone(step), like), warn=True)[1]
+    return first_whole(steps, lambda step: _load_state(read_alone(step), like), warn=True)[1]
 
 
 def _load_state(reader: StepReader, like: Any) -> Any:
@@ -81,26 +82,27 @@ def _filled(outline: Any, flat: dict[str, Any]) -> Any:
     return outline and flat[outline]
 
 
-def newest_weights(steps: list[Location], ema: bool | str) -> tuple[Location, dict[str, Any]]:
-    """The first of `steps` that is undamaged, and its weights. It warns of the others."""
-    return first_whole(steps, lambda step: _load(_alone(step), ema), warn=True)[:2]
-
-
 def verify(step: Location) -> None:
     """Read every byte of a step. Raises `Damaged` unless all are as they were written."""
-    reader = _alone(step)
+    reader = read_alone(step)
     reader.read([Request(item, path) for item, held in reader.arrays.items() for path in held])
 
 
-def _alone(step: Location) -> StepReader:
+def read_alone(step: Location) -> StepReader:
+    """A reader for this process alone, with no time limit."""
     return StepReader(step, Agreement(size=1), timeout=math.inf)
 
 
-def _load(reader: StepReader, ema: bool | str) -> dict[str, Any]:
+def weight_sources(reader: StepReader, ema: bool | str) -> tuple[dict[str, Name], list[Correction]]:
+    """Where each weight is stored, and what turns it into the one to evaluate."""
     sources = {path: ("model", path) for path in reader.arrays.get("model", {})}
     if ema:
         sources |= ema_sources(reader, ema)
-    corrections = [] if ema else find_corrections(reader.arrays.get("optim", {}))
+    return sources, [] if ema else find_corrections(reader.arrays.get("optim", {}))
+
+
+def _load(reader: StepReader, ema: bool | str) -> dict[str, Any]:
+    sources, corrections = weight_sources(reader, ema)
     state = {path: ("optim", path) for correction in corrections for path in correction.inputs}
     weights = read_arrays(reader, sources)
     if corrections:

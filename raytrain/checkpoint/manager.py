@@ -42,6 +42,8 @@ class Checkpointer:
 
     _model_paths = ModelPaths()
     """Set by the trainer before `start`."""
+    _model_files: Callable[[], bytes | None] = staticmethod(lambda: None)
+    """Likewise: what an export needs beside the weights."""
     _rescues: tuple[str, ...] = ()
     """Likewise: rescued snapshots to start from."""
     _borrow: Callable[[], Loan] | None = None
@@ -104,9 +106,7 @@ class Checkpointer:
         self._written.wait()
         self._raise_if_hopeless()
         began = time.monotonic()
-        if aliases := self._model_paths.aliases:
-            meta = {**meta, "aliases": aliases}
-        frozen_meta = json.dumps(meta)
+        frozen_meta = json.dumps({**meta, **self._model_paths.meta})
         writer = StepWriter(
             self.location,
             step,
@@ -116,6 +116,7 @@ class Checkpointer:
             ranks=Agreement(self.rank),
             before_change=self._before_commit,
             loan=self._borrow() if self._borrow else None,
+            model_files=self._model_files,
         )
         self._stored = step
         self._written.clear()

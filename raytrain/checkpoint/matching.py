@@ -1,7 +1,7 @@
 """Which stored array goes into which leaf of the state, and what to say about the rest."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from raytrain.checkpoint.reader import StepReader, some
@@ -23,6 +23,16 @@ class ModelPaths:
     """Paths that a checkpoint may lack: release 0.1.0 left out some plain arrays and lone keys."""
     once_stored: frozenset[str] = frozenset()
     """Paths to ignore in a checkpoint: release 0.1.0 stored the values that a constructor sows."""
+    adapter_scalings: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """LoRA's alpha over its rank, by the path of each layer that has an adapter."""
+    merge_kernel: Callable[..., Any] | None = None
+    """From a frozen layer's arrays by name, its shape and its scaling to a plain kernel."""
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """What a checkpoint records of this."""
+        recorded = {"aliases": self.aliases, "adapter_scalings": self.adapter_scalings}
+        return {name: value for name, value in recorded.items() if value}
 
 
 @dataclasses.dataclass

@@ -11,6 +11,7 @@ Importing Orbax takes a while, so import this module only once there are arrays 
 import asyncio
 import dataclasses
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
@@ -368,6 +369,24 @@ class ItemReader:
             for path, leaf in shards.by_path(handler.metadata(self._folder).tree).items()
             if getattr(leaf, "dtype", None) is not None
         }
+
+    def chunks(self, name: str) -> Iterator[tuple[shards.Region, np.ndarray]]:
+        """An array's stored chunks. The next one is read while the caller handles this one."""
+        info = type_handlers.ParamInfo(name=name, **self._options)
+        spec = tensorstore_utils.build_array_read_spec(
+            info, use_ocdbt=True, metadata_key=None, raise_array_data_missing_error=True
+        )
+        array = ts.open(ts.Spec(spec.json), open=True, context=info.ts_context).result()
+        chunk = (side or 1 for side in array.chunk_layout.read_chunk.shape or ())
+        sides = zip(array.shape, chunk, strict=True)
+        spans = ([(at, min(at + n, size)) for at in range(0, size, n)] for size, n in sides)
+        reads: list[tuple[shards.Region, Any]] = []
+        for region in (*itertools.product(*spans), None):
+            if region is not None:
+                reads.append((region, array[shards.slices(region)].read()))
+            if reads and (region is None or len(reads) > 1):
+                done, future = reads.pop(0)
+                yield done, future.result()
 
     def read(self, names: Sequence[str], likes: Sequence[Any] | None) -> list[Any]:
         """The arrays in their stored types. With `likes` they are on the devices, with those

@@ -75,6 +75,7 @@ class StepReader:
         self.arrays: dict[str, dict[str, dict[str, Any]]] = manifest["arrays"]
         self._files: dict[str, list[Any]] = manifest["files"]
         self._is_foreign = "step" not in manifest
+        self._checked_items: set[str] = set()
 
     def read(self, requests: list[Request]) -> None:
         """Serve the requests. All ranks return, or all raise the same error."""
@@ -91,27 +92,59 @@ class StepReader:
 
         _twice(attempt)
 
+    def read_chunks(
+        self, item: str, path: str, receive: Callable[[Region, np.ndarray], None]
+    ) -> None:
+        """Pass one array to `receive`, a stored chunk at a time, and then verify it. For one rank.
+
+        The chunks come again if the first reading looks damaged.
+        """
+        from raytrain.checkpoint.orbax_adapter import ItemReader  # Orbax is slow to import.
+
+        entry = self.arrays[item][path]
+
+        def sums() -> dict[str, int]:
+            found: dict[str, int] = {}
+            for region, bits in ItemReader(self.step / item, False).chunks(entry["name"]):
+                block = bits.view(jnp.dtype(entry["dtype"]))
+                found |= checksums({region: block})
+                receive(region, block)
+            return found
+
+        def attempt() -> None:
+            if item not in self._checked_items:
+                self._check_index([item])
+                self._checked_items.add(item)
+            self._judge([Request(item, path)], [[transfer("read", self.step, sums)]])
+
+        _twice(attempt)
+
+    def read_file(self, name: str) -> bytes | None:
+        """A verified file of the step, or None if it was saved without one of that name."""
+        return _twice(lambda: self._verified(name)) if name in self._files else None
+
     def _deadline(self) -> Deadline:
         return Deadline(self._timeout, f"Reading {self.step}")
 
-    def _check_index(self, items: Collection[str]) -> None:
-        def check(name: str) -> None:
-            try:
-                data = (self.step / name).read_bytes()
-            except FileNotFoundError:
-                raise StorageError(
-                    f"{self.step / name} was listed but cannot be found. Do all hosts share this "
-                    "storage, and is something deleting from it?"
-                ) from None
-            if hashlib.sha256(data).hexdigest() != self._files[name][1]:
-                raise Damaged(f"{name} fails its checksum")
+    def _verified(self, name: str) -> bytes:
+        try:
+            data = (self.step / name).read_bytes()
+        except FileNotFoundError:
+            raise StorageError(
+                f"{self.step / name} was listed but cannot be found. Do all hosts share this "
+                "storage, and is something deleting from it?"
+            ) from None
+        if hashlib.sha256(data).hexdigest() != self._files[name][1]:
+            raise Damaged(f"{name} fails its checksum")
+        return data
 
+    def _check_index(self, items: Collection[str]) -> None:
         names = [
             name
             for name, (size, digest) in sorted(self._files.items())
             if size and digest and ("/" not in name or name.partition("/")[0] in items)
         ]
-        in_parallel(check, names[self._ranks.rank :: self._ranks.size])
+        in_parallel(self._verified, names[self._ranks.rank :: self._ranks.size])
 
     def _read(self, requests: list[Request]) -> list[dict[str, int]]:
         """For each request, the checksum of each block that this rank has read."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from loguru import logger
 
 from raytrain.checkpoint import matching
+from raytrain.checkpoint.adapters import Merge, allow_for_adapters
 from raytrain.checkpoint.assembly import Assembly, Items
 from raytrain.checkpoint.initial import Entry, plan_init
 from raytrain.checkpoint.matching import Match, Name
@@ -40,9 +41,12 @@ class Start(NamedTuple):
 class _Plan:
     """What one step supplies."""
 
-    sources: dict[Name, Name] = dataclasses.field(default_factory=dict)
+    sources: dict[Name, Name | Merge] = dataclasses.field(default_factory=dict)
     resized: set[Name] = dataclasses.field(default_factory=set)
     notes: list[str] = dataclasses.field(default_factory=list)
+    merged: int = 0
+    """How many kernels are made from frozen layers."""
+    has_averages: bool = False
 
     def add(self, item: str, fit: Match) -> None:
         self.sources |= {(item, path): (item, path) for path in fit.loaded}
@@ -153,16 +157,18 @@ class Starter:
             matching.names_below(wanted, known.aliases),
             matching.names_below(stored, reader.meta.get("aliases", {})),
         )
-        shapes = {p: stored[at]["shape"] for p, at in pairs.items() if p not in known.once_stored}
-        kinds = {path: stored[at]["dtype"] for path, at in pairs.items()}
-        may_lack = excused | known.once_omitted
-        fit = matching.match_weights(wanted, shapes, kinds, str(reader.step), settings, may_lack)
+        pairs = {path: at for path, at in pairs.items() if path not in known.once_stored}
+        offer = allow_for_adapters(pairs, wanted, known.adapter_scalings, reader, settings)
+        may_lack = excused | known.once_omitted | offer.new_adapters(wanted)
+        title = str(reader.step)
+        fit = matching.match_weights(wanted, offer.shapes, offer.dtypes, title, settings, may_lack)
         fit.missing = [path for path in fit.missing if path not in excused]
         plan = _Plan(notes=fit.notes("Weights"))
         plan.add("model", fit)
+        plan.merged, plan.has_averages = len(offer.merges.keys() & fit.loaded), ema_as_weights
         averages = matching.ema_sources(reader, True) if ema_as_weights else {}
         for path in fit.loaded:
-            plan.sources["model", path] = averages.get(pairs[path], ("model", pairs[path]))
+            plan.sources["model", path] = offer.source(path, averages)
         return plan
 
     def _plan_item(self, item: str, reader: StepReader, plan: _Plan, strict: bool) -> None:
@@ -204,8 +210,8 @@ class Starter:
                 for item, count in counts.items()
             )
             left = [item for item, leaves in assembly.wanted.items() if leaves and not counts[item]]
-            if any(ours[0] != theirs[0] for ours, theirs in plan.sources.items()):
-                loaded += ", with the saved EMA as the weights"
+            loaded += ", with the saved EMA as the weights" * plan.has_averages
+            loaded += f", with {plan.merged} LoRA layer(s) merged" * bool(plan.merged)
             unloaded = f". Not loaded: {', '.join(left)}" if left else ""
             self._say("INFO", f"Loaded from {reader.step}: {loaded}{unloaded}")
         for note in plan.notes:

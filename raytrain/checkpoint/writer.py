@@ -29,7 +29,8 @@ class StepWriter:
     """One save, on one rank. Making it copies `items` off the devices, and `write` does the rest.
 
     An item whose arrays are all in the `loan` is not copied again.
-    `before_change` may veto every commit and deletion by raising.
+    `before_change` may veto every commit and deletion by raising. `model_files` is called on rank
+    0, for the content of one more file.
     """
 
     def __init__(
@@ -43,12 +44,13 @@ class StepWriter:
         ranks: Agreement,
         before_change: Callable[[], None],
         loan: Loan | None = None,
+        model_files: Callable[[], bytes | None] = lambda: None,
     ) -> None:
         self._step, self._run, self._was_restored = step, run, was_restored
         self._ranks, self._before_change = ranks, before_change
         self._final = folder / step
         self._target = folder / checkpoints.temporary_name(step) if folder.is_local else self._final
-        self._began = time.time()
+        self._began, self._model_files = time.time(), model_files
         self._loan, held = loan, loan.arrays if loan else {}
         self._items: dict[str, orbax_adapter.ItemSave] = {}
         self._held: dict[str, Any] = {}
@@ -179,6 +181,8 @@ class StepWriter:
         contents = {HEADER: json.dumps(header).encode()}
         contents |= {f"{item}/{TREE}": save.tree_file for item, save in self._items.items()}
         contents |= {f"{item}/{COMMIT}": b"" for item in self._items}
+        if packed := self._model_files():
+            contents[checkpoints.MODEL_FILES] = packed
         self._deadline.check()
         in_parallel(lambda name: (self._target / name).write_bytes(contents[name]), contents)
         files |= {name: _fingerprint(data) for name, data in contents.items()}

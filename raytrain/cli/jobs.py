@@ -134,14 +134,17 @@ def plan(
 def export(
     checkpoint: Annotated[str, typer.Argument(help="A step, a checkpoints folder or a run.")],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")
+        str, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder, or a URL.")
     ],
     ema: Annotated[bool, typer.Option("--ema", help="Export the first moving average.")] = False,
     ema_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="Export this moving average.")
     ] = None,
     format: Annotated[
-        str, typer.Option(help="safetensors, or jax for a serialised jax.export function.")
+        str,
+        typer.Option(
+            help="safetensors; peft for LoRA adapters alone; jax for a jax.export function."
+        ),
     ] = "safetensors",
     dtype: Annotated[
         str, typer.Option(help="The weights' type: float32, bfloat16 or float16.")
@@ -160,11 +163,11 @@ def export(
         str | None, typer.Option(help="jax: any of cpu,cuda,rocm,tpu. By default cpu.")
     ] = None,
 ) -> None:
-    """Write a checkpoint's weights for use elsewhere, with adapters merged."""
+    """Write a checkpoint's weights for use elsewhere. By default, adapters are merged."""
     leave_accelerators_alone()
-    from raytrain.trainer.export import export_checkpoint
+    from raytrain.export.command import export_checkpoint
 
-    folder = export_checkpoint(
+    folder, step, files = export_checkpoint(
         checkpoint,
         output,
         ema=ema_name or ema,
@@ -175,7 +178,7 @@ def export(
         input_dtype=input_dtype,
         platform=platform,
     )
-    print(f"Wrote {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
+    print(f"Wrote {folder}: {', '.join(sorted(files))}\nIt holds step {step}.")
 
 
 def models(

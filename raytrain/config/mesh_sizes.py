@@ -50,8 +50,8 @@ def check_batch(config: "Config", shape: dict[str, int]) -> None:
     if size % (unit := shards * micro_batches):
         raise ConfigError(
             f"dataloader_train.batch_size ({size}) must be a multiple of {unit}: {shards} "
-            f"device(s) on the data, fsdp and expert axes x trainer.grad_accum_iter ({micro_batches}). "
-            f"Try {math.ceil(size / unit) * unit}."
+            "device(s) on the data, fsdp and expert axes x trainer.grad_accum_iter "
+            f"({micro_batches}). Try {math.ceil(size / unit) * unit}."
         )
 
 

@@ -51,7 +51,7 @@ class RecordSource(TokenizedSource):
         options = ReadOptions(format, encoding, max_record_size)
         super().__init__(paths, length, tokenizer, options, storage_options)
         check_split(split, validation_fraction, self._owner)
-        self._recipe = choose_recipe(
+        self.recipe = choose_recipe(
             self._files,
             options,
             text_field=text_field,
@@ -64,7 +64,7 @@ class RecordSource(TokenizedSource):
             text_files=format == "text",
         )
         self._pack = pack
-        if self._recipe.kind == DOCUMENTS:
+        if self.recipe.kind == DOCUMENTS:
             self._cut(self._open([], self._write_documents), split, validation_fraction)
             return
         arrays = self._arrays = self._open([self.length, pack], self._write_examples)
@@ -75,7 +75,7 @@ class RecordSource(TokenizedSource):
             logger.warning(f"{self._owner}: {note}")
 
     def read_batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        if self._recipe.kind == DOCUMENTS:
+        if self.recipe.kind == DOCUMENTS:
             return {"tokens": self._windows.read(indices)}
         places, filled = self._places(indices)
         flags = self._arrays["flags"][places] * filled
@@ -88,7 +88,7 @@ class RecordSource(TokenizedSource):
         return batch
 
     def unpadded_lengths(self, indices: np.ndarray) -> np.ndarray:
-        if self._recipe.kind == DOCUMENTS:
+        if self.recipe.kind == DOCUMENTS:
             return np.full(len(indices), self.length)
         return self._places(indices)[1].sum(axis=1)
 

@@ -103,11 +103,11 @@ class TokenizedSource(BatchSource):
         self._files = Finder(self._owner, storage_options).find(paths, self._choose)
         self.files = list(map(str, self._files))
         self.tokenizer = Tokenizer(tokenizer, storage_options)
-        self._options, self._recipe = options, Recipe()
+        self._options, self.recipe = options, Recipe()
 
     def describe_counts(self) -> str | None:
         """A sentence on the records that were cut or left out, if any were."""
-        return describe_counts(self._recipe.kind, self.counts, self.length)
+        return describe_counts(self.recipe.kind, self.counts, self.length)
 
     def _choose(self, files: list[Location]) -> list[Location]:
         """Those to read, of the files below a folder."""
@@ -126,8 +126,8 @@ class TokenizedSource(BatchSource):
                 logger.warning(
                     "`raytrain tokenize` would do a corpus this large once for all hosts."
                 )
-            reader = TextReader(self._recipe, self._options, tokenizer, text_files=text_files)
-            encoder = Encoder(tokenizer, self._recipe.kind)
+            reader = TextReader(self.recipe, self._options, tokenizer, text_files=text_files)
+            encoder = Encoder(tokenizer, self.recipe.kind)
 
             def encode(file: DataFile) -> Iterator[Encoded]:
                 for texts in in_batches(reader.read(Piece(file))):
@@ -138,7 +138,7 @@ class TokenizedSource(BatchSource):
             return {"vocab_size": tokenizer.vocab_size, "counts": {**encoder.counts, **counts}}
 
         stored = list(tokenizer.definition.stored().values()) if tokenizer.definition else []
-        key = [dataclasses.asdict(self._recipe), dataclasses.asdict(self._options), *settings]
+        key = [dataclasses.asdict(self.recipe), dataclasses.asdict(self._options), *settings]
         arrays, facts = cached_arrays(
             [*self._files, *stored], [bool(stored) or tokenizer.name, key], build
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from raytrain.data.base import CHEAP_BYTES, BatchSource, check_length, spread
 from raytrain.data.corpus.encoder import describe_counts
+from raytrain.data.corpus.texts import Recipe
 from raytrain.data.files import DataFile, Finder, Path, Paths
 from raytrain.data.split import ShardDivision, Split, check_split, file_key
 from raytrain.data.token_shards.finding import find_shards
@@ -56,6 +57,7 @@ class TokenSource(BatchSource):
         finder = Finder("TokenSource", storage_options)
         files, locations = find_shards(paths, finder)
         self._folders = [TokenFolder(location, finder) for location in locations]
+        self.recipe = Recipe(self._folders[0].kind) if self._folders else Recipe()
         # Each run of shards is cut into examples as one row of tokens.
         if not self._folders:
             runs = self._open_foreign(files, finder, dtype)

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from raytrain.data.files import DataFile, Finder
 from raytrain.errors import ConfigError, import_extra
+from raytrain.storage.hub import HubUnreachable, download
 from raytrain.storage.location import Location
 
 MAIN, SETTINGS, SPECIAL_TOKENS = (
@@ -62,22 +62,18 @@ class TokenizerFiles:
         return {MAIN: main} | {name: file for name, file in others.items() if file}
 
     def _download(self, name: str) -> bytes | None:
-        hub = import_extra("huggingface_hub", "hf", "A tokenizer from the Hugging Face Hub")
-        repository, _, revision = self._name.partition("@")
+        import_extra("huggingface_hub", "hf", "A tokenizer from the Hugging Face Hub")
         try:
-            # What this machine knows wins, so that a restart needs no network.
-            path = hub.try_to_load_from_cache(repository, name, revision=revision or None)
-            if path is None:
-                path = hub.hf_hub_download(repository, name, revision=revision or None)
-            if isinstance(path, str):
-                return Path(path).read_bytes()
-            raise hub.errors.EntryNotFoundError(f"it has no {name}")
+            path, reason = download(self._name, name, prefer_cache=True), f"it has no {name}"
         except Exception as error:
-            if name != MAIN and isinstance(error, hub.errors.EntryNotFoundError):
+            if name != MAIN and isinstance(error, HubUnreachable):
                 return None
-            reason = str(error).strip().partition("\n")[0]
-            raise ConfigError(
-                f"tokenizer: '{self._name}' is not a folder here, and its {name} could not be "
-                f"fetched from the Hugging Face Hub ({reason}). Check the name and HF_TOKEN, "
-                "or download it to a folder."
-            ) from None
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        else:
+            if path or name != MAIN:
+                return path.read_bytes() if path else None
+        raise ConfigError(
+            f"tokenizer: '{self._name}' is not a folder here, and its {name} could not be "
+            f"fetched from the Hugging Face Hub ({reason}). Check the name and HF_TOKEN, "
+            "or download it to a folder."
+        )

@@ -29,6 +29,10 @@ class Items:
     derive: Callable[[Any], Mapping[str, Any]] | None = None
     """From a loaded `model`, first values for the items that are not loaded."""
 
+    def model_files(self) -> bytes | None:
+        """A zip file to keep in each checkpoint. It is asked for on rank 0, in the background."""
+        return None
+
     def split(self, state: Any) -> dict[str, Any]:
         return {"model": state}
 
@@ -56,6 +60,7 @@ class Saves:
         self._items, self._observer = items, observer
         self.checkpointer = backend.checkpointer(items.first_weights, self._report)
         self.checkpointer._model_paths = items.model_paths
+        self.checkpointer._model_files = items.model_files
         self.snapshots: Snapshotter | None = None
         """If set, saves are written from its memory."""
         self.is_resumed = False
@@ -132,8 +137,8 @@ class Saves:
         leaves, structure = jax.tree.flatten(like)
         items = self._items.split(jax.tree.unflatten(structure, range(len(leaves))))
         names = {n: (item, path) for item in items for path, n in by_path(items[item]).items()}
-        aliases = {"aliases": self._items.model_paths.aliases}
-        return [names[number] for number in range(len(leaves))], self._settings | aliases
+        meta = self._settings | self._items.model_paths.meta
+        return [names[number] for number in range(len(leaves))], meta
 
     @functools.cached_property
     def _settings(self) -> Meta:

@@ -5,7 +5,7 @@ and stays in that library, so that weights can be encoded on the host as they ar
 """
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -149,6 +149,13 @@ class Sparse(Codec):
             return sparse.COO((values, rows, columns), shape=shape[::-1], rows_sorted=True)
         kind = sparse.BCSR if self.format == "bcsr" else sparse.CSR
         return kind((values, columns, parts["sparse_row_starts"]), shape=shape[::-1])
+
+
+def codec_of(parts: Collection[str]) -> Codec:
+    """A codec that decodes the arrays of these names."""
+    if "sparse_values" in parts:
+        return Sparse("bcoo" if "sparse_rows" in parts else "bcsr", 1)
+    return Int8() if "int8_codes" in parts else NF4() if "nf4_codes" in parts else Plain()
 
 
 def make_codec(storage: str | None, density: float = 0.25) -> Codec:

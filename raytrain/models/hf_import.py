@@ -1,10 +1,9 @@
 """Reads Hugging Face weights. Tensors are read on demand, so a host reads only its shards."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,27 +11,14 @@ import numpy as np
 from flax import nnx
 
 from raytrain import paths
-from raytrain.errors import ConfigError, did_you_mean, import_extra
-from raytrain.models import codecs, hub
-from raytrain.models.llama_config import fields_from_hf
+from raytrain.errors import ConfigError, did_you_mean
+from raytrain.models import codecs, hf_files, hf_names, hub
+from raytrain.models.decoder.families import FAMILIES
+from raytrain.models.decoder.hf_config import fields_from_hf, text_config
+from raytrain.models.hf_files import EMBEDDING, HEAD, Index, LazyArray
+from raytrain.models.lora import ADAPTER_PARTS
 
-Index = tuple[slice, ...]
-_STACKED = re.compile(r"(^|/)layers/(?!\d+/)")
-_NEW = ("lora_a", "lora_b")
-
-
-@dataclass(frozen=True)
-class LazyArray:
-    """An array that is read when it is sliced."""
-
-    shape: tuple[int, ...]
-    read: Callable[[Index], np.ndarray]
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        given = index if isinstance(index, tuple) else () if index is Ellipsis else (index,)
-        whole = (*given, *[slice(None)] * (len(self.shape) - len(given)))
-        bounds = (part.indices(size)[:2] for part, size in zip(whole, self.shape, strict=True))
-        return self.read(tuple(slice(start, stop) for start, stop in bounds))
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 def hf_weights(name: str) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
@@ -40,20 +26,21 @@ def hf_weights(name: str) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
 
     The loader is given the model's variables, and finds each by its path: `a/b/kernel` is the
     transpose of `a.b.weight`, and `embedding` and `scale` are `weight` as it is. It stacks layers
-    for `scan_layers`, and quantises or prunes for the frozen layers that need it. Adapters and a
+    and experts, and quantises or prunes for the frozen layers that need it. Adapters and a
     new classification head keep their initial values. Any other difference is an error.
     """
-    config = hub.read_config(name)
-    if config.get("model_type") in ("llama", "mistral"):
-        fields_from_hf(config, name)
+    config = text_config(hub.read_config(name))
+    if family := FAMILIES.get(str(config.get("model_type"))):
+        config = fields_from_hf(config, name)
+    spelling = family.tensor_names if family else {}
 
     def load(variables: Mapping[str, Any]) -> dict[str, Any]:
-        files = _Files(name, tied=config.get("tie_word_embeddings", False))
+        files = _Files(name, spelling, tied=config.get("tie_word_embeddings", False))
         wanted = paths.flatten(variables)
         loaded = {
             path: _find(files, path, wanted)
             for path in wanted
-            if path.rpartition("/")[2] not in _NEW
+            if path.rpartition("/")[2] not in ADAPTER_PARTS
             and (path != "score/kernel" or "score.weight" in files.tensors)
         }
         files.check_all_used(has_other_head="score/kernel" in wanted or "norm/scale" in wanted)
@@ -72,34 +59,60 @@ def load_hf_weights(model: nnx.Module, name: str) -> None:
 
 
 class _Files:
-    """The tensors of a model's safetensors files, and which of them have been asked for."""
+    """The tensors of a model's files, and which of them have been asked for."""
 
-    def __init__(self, name: str, *, tied: bool) -> None:
-        self.name, self.tied = name, tied
-        self.tensors = dict(item for file in _weight_files(name) for item in _open(file))
+    def __init__(self, name: str, spelling: Mapping[str, str], *, tied: bool) -> None:
+        self.name, self.spelling, self.tied = name, spelling, tied
+        self.tensors = hf_files.open_tensors(name)
         self.used: set[str] = set()
 
     def take(self, tensor: str) -> LazyArray:
-        # A base model has no "model." before its names, and a tied head is stored only once.
-        names = [tensor, f"model.{tensor}", tensor.removeprefix("model.")]
-        if tensor == "lm_head.weight" and self.tied:
-            names.append("model.embed_tokens.weight")
-        for name in names:
-            if name in self.tensors:
-                self.used.add(name)
-                return self.tensors[name]
+        wanted = [hf_names.in_family(tensor, self.spelling), tensor]
+        if self.tied and tensor in (HEAD, EMBEDDING, EMBEDDING.removeprefix("model.")):
+            wanted += [EMBEDDING, HEAD]  # A tied pair may be stored under either name.
+        for found in (*map(self._stored, wanted), self._within_fused(tensor)):
+            if found is not None:
+                return found
         hint = did_you_mean(tensor, self.tensors) if len(self.tensors) < 10 else ""
         raise ConfigError(
-            f"'{self.name}' lacks the tensor '{tensor}', which the model needs. Its files are "
+            f"'{self.name}' lacks the tensor '{wanted[0]}', which the model needs. Its files are "
             f"incomplete, or it is another architecture. {hint}".strip()
         )
 
+    def _stored(self, tensor: str) -> LazyArray | None:
+        # A base model has no "model." before its names.
+        for name in (tensor, f"model.{tensor}", tensor.removeprefix("model.")):
+            if name in self.tensors:
+                self.used.add(name)
+                return self.tensors[name]
+        return None
+
+    def _within_fused(self, tensor: str) -> LazyArray | None:
+        """Version 5 of `transformers` can store all experts in `gate_up_proj` and `down_proj`."""
+        if not (found := _ONE_EXPERT.fullmatch(tensor)):
+            return None
+        expert, part = int(found[2]), found[3]
+        fused = self._stored(f"{found[1]}.{'down' if part == 'down' else 'gate_up'}_proj")
+        if fused is None or len(fused.shape) != 3 or expert >= fused.shape[0]:
+            return None
+        rows = fused.shape[1] // (1 if part == "down" else 2)
+        first = rows * (part == "up")
+
+        def read(index: Index) -> np.ndarray:
+            some = slice(first + index[0].start, first + index[0].stop)
+            return fused[expert : expert + 1, some, index[1]][0]
+
+        return LazyArray((rows, fused.shape[2]), read)
+
     def check_all_used(self, *, has_other_head: bool) -> None:
+        def is_copy_of_embedding() -> bool:
+            return self.tied and not hf_files.has_own_head(self.name)
+
         spare = [
             name
             for name in sorted(self.tensors.keys() - self.used)
             if not name.endswith("rotary_emb.inv_freq")
-            and not (name == "lm_head.weight" and (self.tied or has_other_head))
+            and not (name == HEAD and (has_other_head or is_copy_of_embedding()))
             and not (name == "score.weight" and has_other_head)
         ]
         if spare:
@@ -109,65 +122,34 @@ class _Files:
             )
 
 
-def _weight_files(name: str) -> Iterator[Path]:
-    filenames = ["model.safetensors"]
-    if index := hub.find_file(name, "model.safetensors.index.json"):
-        filenames = sorted(set(hub.read_json(index).get("weight_map", {}).values()))
-    for filename in filenames:
-        if (path := hub.find_file(name, filename)) is None:
-            raise ConfigError(
-                f"'{name}' has no {filename}, or it could not be downloaded. Only safetensors are "
-                "read; `save_pretrained` of transformers converts other files."
-            )
-        yield path
-
-
-def _open(path: Path) -> Iterator[tuple[str, LazyArray]]:
-    safetensors = import_extra("safetensors", "hf", "Reading Hugging Face weights")
-    try:
-        file = safetensors.safe_open(path, framework="numpy")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ConfigError(f"{path} is damaged or incomplete ({error}). Fetch it again.") from error
-
-    def lazy(name: str) -> LazyArray:
-        def read(index: Index) -> np.ndarray:
-            values = file.get_slice(name)[index] if index else file.get_tensor(name)
-            return values if values.dtype.kind in "iub" else values.astype(np.float32)
-
-        return LazyArray(tuple(file.get_slice(name).get_shape()), read)
-
-    names = file.keys()
-    return ((name, lazy(name)) for name in names)
-
-
 def _find(files: _Files, path: str, wanted: Mapping[str, Any]) -> LazyArray:
     module, _, leaf = path.rpartition("/")
-    shape = tuple(wanted[path].shape)
+    shape, stacked = tuple(wanted[path].shape), hf_names.stacked_axes(path, wanted[path].shape)
     codec = _codec(module, leaf, wanted)
 
-    def one(module: str, shape: tuple[int, ...]) -> LazyArray:
-        is_weight = codec or leaf in ("kernel", "embedding", "scale")
-        name = f"{module}/{'weight' if is_weight else leaf}".strip("/").replace("/", ".")
+    def one(module: str) -> LazyArray:
+        name = hf_names.tensor_name(module, "kernel" if codec else leaf)
         stored = array = files.take(name)
         if codec or leaf == "kernel":
             array = LazyArray(stored.shape[::-1], lambda index: stored[index[::-1]].T)
         if codec and len(stored.shape) == 2:
             array = _encoded(array, codec(math.prod(stored.shape)), leaf)
-        if array.shape != shape:
+        if array.shape != shape[stacked:]:
             raise ConfigError(
                 f"The tensor '{name}' of '{files.name}' is {list(stored.shape)}, which does not "
-                f"fit the model's '{path}', {list(shape)}. Give the model the sizes of its "
-                "config.json; for a built-in one, set model.pretrained."
+                f"fit the model's '{path}', {list(shape[stacked:])}. Give the model the sizes of "
+                "its config.json; for a built-in one, set model.pretrained."
             )
         return array
 
-    if not _STACKED.search(path):
-        return one(module, shape)
-    layers = [
-        one(_STACKED.sub(rf"\g<0>{number}/", f"{module}/", count=1)[:-1], shape[1:])
-        for number in range(shape[0])
-    ]
-    return LazyArray(shape, lambda index: np.stack([x[index[1:]] for x in layers[index[0]]]))
+    each = {index: one(module) for index, module in hf_names.module_names(path, shape)}
+
+    def read(index: Index) -> np.ndarray:
+        ranges = [range(part.start, part.stop) for part in index[:stacked]]
+        blocks = [each[at][index[stacked:]] for at in itertools.product(*ranges)]
+        return np.stack(blocks).reshape(*map(len, ranges), *blocks[0].shape)
+
+    return LazyArray(shape, read) if stacked else each[()]
 
 
 def _codec(

@@ -27,6 +27,15 @@ def input_like(shape: str | Sequence[int], dtype: str) -> jax.ShapeDtypeStruct:
         ) from None
 
 
+def check_size(size: int) -> None:
+    """Refuse weights of more bytes than the format holds."""
+    if size > _MOST_BYTES:
+        raise ConfigError(
+            f"A jax.export file holds at most 2 GiB, and the weights are {size / 2**30:.1f} GiB. "
+            "Export safetensors instead."
+        )
+
+
 def check_exportable(model: nnx.Module, like: jax.ShapeDtypeStruct) -> None:
     """Refuse a model that is too large for the format, or that does not take this input."""
     import_extra("flatbuffers", "export", "Serialising a jax.export function")
@@ -38,12 +47,7 @@ def check_exportable(model: nnx.Module, like: jax.ShapeDtypeStruct) -> None:
     is_module = isinstance(model, nnx.Module)
     leaves = (value for _, _, value in graph.leaves(model)) if is_module else jax.tree.leaves(model)
     arrays = (value for value in leaves if hasattr(value, "dtype"))
-    size = sum(array.size * array.dtype.itemsize for array in arrays)
-    if size > _MOST_BYTES:
-        raise ConfigError(
-            f"A jax.export file holds at most 2 GiB, and the weights are {size / 2**30:.1f} GiB. "
-            "Export safetensors instead."
-        )
+    check_size(sum(array.size * array.dtype.itemsize for array in arrays))
 
     def forward(x: jax.Array) -> Any:
         return graph.map_arrays(lambda array: jnp.zeros(array.shape, array.dtype), model)(x)

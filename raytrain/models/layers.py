@@ -1,10 +1,11 @@
-"""What the built-in models share: sharding annotations, rematerialisation and stacks of layers."""
+"""What the built-in models share: sharding annotations and constraints, and their config."""
 
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 from pydantic import BeforeValidator, PositiveInt, model_validator
@@ -55,7 +56,7 @@ class TransformerConfig(Section):
 
 def axis_size(axis: Axis) -> int:
     """Devices along these axes of the current mesh; 1 where there is no such axis, or no mesh."""
-    return math.prod(map(jax.sharding.get_abstract_mesh().shape.get, _split_axes(axis)))
+    return math.prod(map(jax.sharding.get_abstract_mesh().shape.get, split_axes(axis)))
 
 
 def fit(shape: tuple[int, ...], *axes: Axis) -> PartitionSpec:
@@ -64,13 +65,14 @@ def fit(shape: tuple[int, ...], *axes: Axis) -> PartitionSpec:
     A short validation batch, or a single prompt, is thereby replicated instead of refused.
     """
     kept = (
-        _split_axes(axis) if size % axis_size(axis) == 0 else ()
+        split_axes(axis) if size % axis_size(axis) == 0 else ()
         for size, axis in zip(shape, axes, strict=True)
     )
     return PartitionSpec(*(names or None for names in kept))
 
 
-def _split_axes(axis: Axis) -> tuple[str, ...]:
+def split_axes(axis: Axis) -> tuple[str, ...]:
+    """Those of these axes that the current mesh has, with more than one device."""
     mesh = jax.sharding.get_abstract_mesh()
     return tuple(n for n in axis_names(axis) if n in mesh.auto_axes and mesh.shape[n] > 1)
 
@@ -80,6 +82,12 @@ def constrain(x: jax.Array, *axes: Axis) -> jax.Array:
     if axis_size(jax.sharding.get_abstract_mesh().axis_names) == 1:
         return x
     return jax.lax.with_sharding_constraint(x, fit(x.shape, *axes))
+
+
+def pad_to_mesh(x: jax.Array) -> jax.Array:
+    """Pad (batch, length, ...) with zeros, until every device gets an equal part of both."""
+    missing = -x.shape[0] % axis_size(BATCH), -x.shape[1] % axis_size("context")
+    return jnp.pad(x, [(0, n) for n in missing] + [(0, 0)] * (x.ndim - 2)) if any(missing) else x
 
 
 def sharded(*axes: Axis, **more: Any) -> dict[str, Any]:
@@ -92,16 +100,16 @@ def tensor_axis_for(size: int) -> Axis:
     return "tensor" if size % axis_size("tensor") == 0 else None
 
 
-def check_tensor_axis(**sizes: int) -> None:
-    """Refuse a mesh that would cut a head, or a feed-forward layer, unevenly."""
-    tensor = axis_size("tensor")
+def check_axis(axis: str, **sizes: int) -> None:
+    """Refuse a mesh that would divide heads, experts or a feed-forward layer unevenly."""
+    ways = axis_size(axis)
     for field, size in sizes.items():
-        if size % tensor:
+        if size % ways:
             common = math.gcd(*sizes.values())
             choices = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
             raise ConfigError(
-                f"model_parallel.tensor={tensor} does not divide the model's {field}={size}. "
-                f"Set model_parallel.tensor to one of: {choices}."
+                f"model_parallel.{axis}={ways} does not divide the model's {field}={size}. "
+                f"Set model_parallel.{axis} to one of: {choices}."
             )
 
 
@@ -135,38 +143,3 @@ def remat_policy(name: str | None) -> Callable[..., bool] | None:
         advice = did_you_mean(name, REMAT_POLICIES)
         raise ConfigError(f"remat: '{name}' is not a rematerialisation policy. {advice}")
     return getattr(jax.checkpoint_policies, name)
-
-
-def stack_layers(layer: Callable[..., nnx.Module], config: Any, rngs: nnx.Rngs) -> nnx.Module:
-    """A list of layers or, with `scan_layers`, one layer whose variables gain a leading axis."""
-    keys = jax.random.split(rngs.params(), config.num_hidden_layers)
-    if not config.scan_layers:
-        return nnx.List([layer(config, rngs=nnx.Rngs(keys[n])) for n in range(len(keys))])
-    graph, state = jax.vmap(lambda key: nnx.split(layer(config, rngs=nnx.Rngs(key))))(keys)
-    stacked = nnx.merge(graph, state, copy=True)
-    for _, variable in nnx.to_flat_state(nnx.state(stacked)):
-        if axes := variable.get_metadata().get("out_sharding"):
-            variable.set_metadata(out_sharding=(None, *axes))
-    return stacked
-
-
-def run_layers(layers: nnx.Module, x: jax.Array, *args: Any, remat: str | None) -> jax.Array:
-    """Apply `x = layer(x, *args)` for each layer of `stack_layers`. They must change no state."""
-    scan = not isinstance(layers, nnx.List)
-
-    def function_of(graph: nnx.GraphDef) -> Callable[..., jax.Array]:
-        def apply(state: nnx.State, x: jax.Array, *args: Any) -> jax.Array:
-            return nnx.merge(graph, state, copy=True)(x, *args)
-
-        if not remat:
-            return apply
-        return jax.checkpoint(apply, policy=remat_policy(remat), prevent_cse=not scan)
-
-    if isinstance(layers, nnx.List):
-        for layer in layers:
-            graph, state = nnx.split(layer)
-            x = function_of(graph)(state, x, *args)
-        return x
-    graph, stacked = nnx.split(layers)
-    apply = function_of(graph)
-    return jax.lax.scan(lambda x, one: (apply(one, x, *args).astype(x.dtype), None), x, stacked)[0]

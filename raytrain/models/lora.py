@@ -1,6 +1,6 @@
 """Frozen linear layers, stored compactly if wished, under trainable low-rank adapters."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,9 +10,11 @@ from flax import nnx
 from raytrain import paths
 from raytrain.errors import ConfigError
 from raytrain.models import graph
-from raytrain.models.codecs import make_codec
+from raytrain.models.codecs import codec_of, make_codec
 from raytrain.models.graph import Frozen
 from raytrain.models.layers import sharded
+
+ADAPTER_PARTS = ("lora_a", "lora_b")
 
 
 class FrozenLinear(nnx.Module):
@@ -68,11 +70,46 @@ class FrozenLinear(nnx.Module):
 
     def merged_kernel(self) -> Any:
         """The kernel of a plain layer that computes the same."""
-        kernel = self.codec.decode(self._parts(), self.shape)
-        return kernel + self.scaling * self.lora_a[...] @ self.lora_b[...] if self.rank else kernel
+        return self.merge({name: getattr(self, name)[...] for name in self.kernel_parts})
+
+    @property
+    def kernel_parts(self) -> tuple[str, ...]:
+        """The names of the arrays that `merge` takes."""
+        return self.part_names + ADAPTER_PARTS * bool(self.rank)
+
+    def merge(self, parts: Mapping[str, Any]) -> Any:
+        """`merged_kernel` for these values of its arrays."""
+        return merge_kernel(parts, self.shape, self.scaling if self.rank else 0)
+
+    def stacked_shape(self, parts: Mapping[str, Any]) -> tuple[int, ...]:
+        """The leading axes of these values of its arrays, which count layers."""
+        one = jax.eval_shape(self.codec.encode, jax.ShapeDtypeStruct(self.shape, jnp.float32))
+        name = self.part_names[0]
+        return tuple(parts[name].shape[: -one[name].ndim])
 
     def _parts(self) -> dict[str, Any]:
         return {name: getattr(self, name)[...] for name in self.part_names}
+
+
+def merge_kernel(parts: Mapping[str, Any], shape: tuple[int, int], scaling: float) -> Any:
+    """The plain kernel for the arrays of one `FrozenLinear`, be they NumPy's or JAX's."""
+    kernel = codec_of(parts).decode(parts, shape)
+    if "lora_a" not in parts:
+        return kernel
+    with jax.default_matmul_precision("highest"):
+        return kernel + scaling * parts["lora_a"] @ parts["lora_b"]
+
+
+def adapter_scalings(model: Any) -> dict[str, float]:
+    """Alpha over the rank, by the path of each layer that has an adapter."""
+    modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
+    adapted = ((path, each) for path, each in modules if isinstance(each, FrozenLinear))
+    return {graph.join(path): layer.scaling for path, layer in adapted if layer.rank}
+
+
+def split_targets(targets: Any) -> Any:
+    """A text such as `q_proj,v_proj` as a tuple. Anything else is returned as it is."""
+    return tuple(map(str.strip, targets.split(","))) if isinstance(targets, str) else targets
 
 
 def add_lora(
@@ -87,9 +124,9 @@ def add_lora(
 ) -> None:
     """Freeze `model` in place, and put adapters on the `nnx.Linear`s whose paths match `targets`.
 
-    Every linear layer, with an adapter or not, is then stored as `storage`.
+    A target that matches no path from the model's top is looked for at any depth, so `q_proj` is
+    enough. Every linear layer, with an adapter or not, is then stored as `storage`.
     """
-    targets = (targets,) if isinstance(targets, str) else tuple(targets)
     layers = {
         graph.join(path): module
         for path, module in nnx.iter_modules(model)
@@ -97,12 +134,7 @@ def add_lora(
     }
     names = graph.all_paths(model, layers)
     every = sorted(set().union(*names.values()))
-    for pattern in targets:
-        if not any(paths.matches(name, [pattern]) for name in every):
-            raise ConfigError(
-                f"The LoRA target '{pattern}' matches no linear layer. They are: "
-                f"{', '.join(every[:12])}. A pattern may use '*', as in '*q_proj'."
-            )
+    targets = [_pattern_for(target, every) for target in split_targets(targets)]
     replacements = {}
     for path, layer in layers.items():
         adapted = rank if any(paths.matches(name, targets) for name in names[path]) else 0
@@ -111,6 +143,16 @@ def add_lora(
         )
     graph.replace(model, replacements)
     freeze(model)
+
+
+def _pattern_for(target: str, layers: list[str]) -> str:
+    for pattern in (target, f"*/{target}"):
+        if any(paths.matches(name, [pattern]) for name in layers):
+            return pattern
+    raise ConfigError(
+        f"The LoRA target '{target}' matches no linear layer. They are: "
+        f"{', '.join(layers[:12])}. A pattern may use '*', as in '*_proj'."
+    )
 
 
 def freeze(model: nnx.Module) -> None:

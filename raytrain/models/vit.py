@@ -13,7 +13,8 @@ from raytrain.errors import ConfigError
 from raytrain.models import layers
 from raytrain.models.attention import attention
 from raytrain.models.layers import BATCH, TransformerConfig, constrain
-from raytrain.models.losses import check_ids
+from raytrain.models.stacks import run_layers, stack_layers
+from raytrain.models.token_ids import check_ids
 
 Array = jax.Array
 
@@ -118,8 +119,10 @@ class ViTModel(nnx.Module):
     """
 
     def __init__(self, config: ViTConfig, *, rngs: nnx.Rngs) -> None:
-        layers.check_tensor_axis(
-            num_attention_heads=config.num_attention_heads, intermediate_size=config.mlp_size
+        layers.check_axis(
+            "tensor",
+            num_attention_heads=config.num_attention_heads,
+            intermediate_size=config.mlp_size,
         )
         self.config = config
         pixels, width = config.patch_size**2 * config.num_channels, config.hidden_size
@@ -128,13 +131,21 @@ class ViTModel(nnx.Module):
             0.5 * jax.random.normal(rngs.params(), (config.patches, width)),
             **layers.sharded(None, "fsdp", role="embedding"),
         )
-        self.layers = layers.stack_layers(EncoderLayer, config, rngs)
+        self.layers = stack_layers(
+            lambda _, rngs: EncoderLayer(config, rngs=rngs),
+            config.num_hidden_layers,
+            scan=config.scan_layers,
+            rngs=rngs,
+        )
         self.norm = _norm(config, rngs)
 
     def __call__(self, images: Array) -> Array:
         x = self.patch_proj(self._patches(images))
         x = constrain(x + self.position_embedding[...].astype(x.dtype), BATCH, "context", None)
-        return self.norm(layers.run_layers(self.layers, x, remat=self.config.remat))
+        x, _ = run_layers(
+            self.layers, lambda layer, _, x: (layer(x), None), x, remat=self.config.remat
+        )
+        return self.norm(x)
 
     def _patches(self, images: Array) -> Array:
         config = self.config

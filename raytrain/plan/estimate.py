@@ -178,8 +178,7 @@ def _count_parameters(program: Program) -> int:
     for parts, layer in nnx.iter_modules(model) if isinstance(model, nnx.Module) else ():
         if isinstance(layer, FrozenLinear):
             names = ["/".join(map(str, (*parts, name))) for name in layer.part_names]
-            one = jax.eval_shape(layer.codec.encode, jax.ShapeDtypeStruct(layer.shape, jnp.float32))
-            stacked = skeleton.shapes[names[0]].size // one[layer.part_names[0]].size
+            stacked = layer.stacked_shape({layer.part_names[0]: skeleton.shapes[names[0]]})
             counts.update(dict.fromkeys(names, 0))
-            counts[names[0]] = stacked * math.prod(layer.shape)
+            counts[names[0]] = math.prod(stacked + layer.shape)
     return sum(counts.values())

@@ -29,6 +29,7 @@ TREE = "_METADATA"
 MANIFEST = "raytrain.json"
 COMMIT = "commit_success.txt"
 METRICS = "metrics.json"
+MODEL_FILES = "model-files.zip"
 DAMAGE = "damaged.json"
 VALUES = "ocdbt_data/"
 TEMPORARY = ".orbax-checkpoint-tmp"
@@ -307,7 +308,7 @@ def remove_step(step: Location, run: str) -> bool:
     if written_by != run or os.path.islink(step.url):
         return False
     files = step.files()
-    for name in (COMMIT, MANIFEST, METRICS):
+    for name in (COMMIT, MANIFEST, METRICS, MODEL_FILES):
         if name in files:
             (step / name).delete()
     for item in set(items).intersection(step.list()):

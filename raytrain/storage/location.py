@@ -23,6 +23,7 @@ RETRY_DELAYS: Sequence[float] = (0.1, 0.3, 1.0, 3.0, 8.0)
 
 PARTIAL = ".partial-"
 """Starts the name of a file that is still being written."""
+_UPLOAD_OPTIONS = {"s3": {"chunksize": 2**24, "max_concurrency": 2}, "gs": {"chunksize": 2**24}}
 _TRANSIENT_ON_DISK = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
 
 
@@ -281,6 +282,16 @@ class Location:
         source = Location(local_dir)
         for name in source.files():
             (self / name).write_bytes((source / name).read_bytes())
+
+    def upload_file(self, local: Path) -> None:
+        """Copy a local file of any size to this one, holding only a few parts of it in memory."""
+
+        def remotely(fs: Any, path: str) -> None:
+            if self.scheme not in buckets.SCHEMES:
+                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            fs.put_file(str(local), path, **_UPLOAD_OPTIONS.get(self.scheme, {}))
+
+        self._try("write", lambda: shutil.copyfile(local, self.url), remotely)
 
     def list(self) -> list[str]:
         """The names in this folder, sorted; none if it does not exist."""

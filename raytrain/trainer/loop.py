@@ -109,7 +109,7 @@ class _Loop:
 
         ctx.call("on_optimizer_init_start", "on_optimizer_init_end", "on_load_checkpoint_start")
         engine.track(None, self.host, per_rank=False)
-        items = TrainItems(program.parts, program.spec)
+        items = TrainItems(program.parts, program.spec, self.sources.train)
         # A step that ends the run is not stored.
         save_hooks = SaveHooks(ctx, self.monitor.catch_up)
         engine.restore(self.runner.initialize, program.spec.leaves, items, save_hooks)

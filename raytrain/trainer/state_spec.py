@@ -1,5 +1,6 @@
 """The shapes and shardings of a job's train state, its first values, and views of its weights."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from loguru import logger
 
 from raytrain import paths
+from raytrain.data.text_format import formats_in_config, formats_of
 from raytrain.distributed.shards import by_path
 from raytrain.engine.saves import Items
 from raytrain.errors import ConfigError
 from raytrain.models.registry import pretrained_weights
 from raytrain.optim.evaluation import evaluation_weights, find_corrections, fits
+from raytrain.trainer import model_files
 from raytrain.trainer.model.sharding import follow_params, with_sharding
 from raytrain.trainer.state import EMA_PREFIX, PyTree, TrainState, from_items, to_items
 from raytrain.trainer.update import guard
@@ -98,11 +102,25 @@ class StateSpec:
 class TrainItems(Items):
     """Divides the state's leaves into the items `model`, `ema`, `optim` and so on."""
 
-    def __init__(self, parts: StepParts, spec: StateSpec) -> None:
-        self._spec = spec
+    def __init__(self, parts: StepParts, spec: StateSpec, source: Any = None) -> None:
+        """`source` is that of the training data."""
+        self._parts, self._spec, self._source = parts, spec, source
         self.model_paths = parts.skeleton.model_paths
         self.first_weights = pretrained_weights(parts.skeleton.abstract_model)
         self.derive = self._derive
+
+    def model_files(self) -> bytes | None:
+        return self._packed_files
+
+    @functools.cached_property
+    def _packed_files(self) -> bytes | None:
+        data = self._parts.config.dataloader_train
+        try:
+            formats = formats_of(self._source) or formats_in_config(data and data.to_dict())
+            return model_files.pack(self._parts.skeleton.abstract_model, formats)
+        except Exception as error:  # The weights matter more.
+            logger.warning(f"An export of this run will need its pretrained model's files: {error}")
+            return None
 
     def split(self, state: list[Any]) -> dict[str, Any]:
         return to_items(self._spec.structure.unflatten(state))

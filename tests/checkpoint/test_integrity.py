@@ -16,10 +16,10 @@ from raytrain.checkpoint.listing import list_checkpoints
 from raytrain.checkpoint.load import verify
 from raytrain.cli.runs import checkpoints as command
 from raytrain.errors import StorageError
+from raytrain.export.command import export_checkpoint
 from raytrain.run import checkpoints
 from raytrain.run.checkpoints import Damaged, committed_steps
 from raytrain.run.resume import check_launch
-from raytrain.trainer.export import export_checkpoint
 from tests.checkpoint.helpers import (
     Recording,
     assert_same,

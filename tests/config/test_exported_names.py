@@ -3,7 +3,7 @@
 from flax import nnx
 
 import raytrain as rt
-from raytrain.trainer.export import _factory
+from raytrain.export.rebuild import _factory
 
 
 def test_what_cannot_be_imported_comes_from_the_job():

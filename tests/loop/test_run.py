@@ -11,10 +11,10 @@ import pytest
 
 import raytrain as rt
 from raytrain.engine.executables import Executables
+from raytrain.export.command import export_checkpoint
 from raytrain.protocol import messages
 from raytrain.run.checkpoints import checkpoints_location, committed_steps
 from raytrain.supervisor.faults import Status, find_overrun
-from raytrain.trainer.export import export_checkpoint
 from tests.loop.support import attempt, doubling, job, ones
 from tests.trainer.support import history, numbers
 

@@ -13,10 +13,10 @@ import raytrain as rt
 from raytrain import paths
 from raytrain.distributed.shards import by_path
 from raytrain.engine import executables
+from raytrain.export.command import export_checkpoint
 from raytrain.models import graph
 from raytrain.snapshot.capture import Snapshotter, plan_layout
 from raytrain.snapshot.restore import restore_snapshot
-from raytrain.trainer.export import export_checkpoint
 from tests.snapshot.memory_keepers import Folder
 from tests.trainer.support import assert_same_bits, job, to_host
 

@@ -9,10 +9,17 @@ from raytrain import paths
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import ConfigError
 from raytrain.models import codecs, hf_import
-from raytrain.models.hf_export import save_byte_tokenizer, save_safetensors
 from raytrain.models.hf_import import hf_weights, load_hf_weights
 from raytrain.models.llama_config import LlamaConfig
-from tests.models.helpers import TOKENS, abstract_llama, assert_close, run, tiny_llama
+from tests.models.helpers import (
+    TOKENS,
+    abstract_llama,
+    assert_close,
+    run,
+    save_byte_tokenizer,
+    save_safetensors,
+    tiny_llama,
+)
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

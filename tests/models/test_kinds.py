@@ -18,8 +18,8 @@ import raytrain as rt
 from raytrain import paths
 from raytrain.config.optimizers import OPTIMIZERS
 from raytrain.distributed.shards import by_path
+from raytrain.export.command import export_checkpoint
 from raytrain.plan.estimate import make_plan
-from raytrain.trainer.export import export_checkpoint
 from tests.trainer.support import Steps, assert_same_bits, job, numbers, program_of, ramp
 
 BATCH = np.linspace(-1, 1, 8, dtype=np.float32).reshape(4, 2)

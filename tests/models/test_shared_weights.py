@@ -8,7 +8,7 @@ from flax import nnx
 import raytrain as rt
 from raytrain import paths
 from raytrain.checkpoint.matching import ModelPaths
-from raytrain.trainer.export import export_checkpoint
+from raytrain.export.command import export_checkpoint
 from raytrain.trainer.model.param_roles import model_roles
 from raytrain.trainer.model.tree_model import make_skeleton
 from tests.checkpoint import helpers

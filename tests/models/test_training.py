@@ -17,13 +17,12 @@ import raytrain as rt
 from raytrain import paths
 from raytrain.config import registrations
 from raytrain.errors import ConfigError
+from raytrain.export.command import export_checkpoint
 from raytrain.jobfile.bundle import CodeBundle, dump_config
 from raytrain.models import registry
-from raytrain.models.hf_export import save_safetensors
 from raytrain.models.hf_import import load_hf_weights
 from raytrain.plan.estimate import make_plan
-from raytrain.trainer.export import export_checkpoint
-from tests.models.helpers import TOKENS, assert_close, run, tiny_llama
+from tests.models.helpers import TOKENS, assert_close, run, save_safetensors, tiny_llama
 
 pytestmark = pytest.mark.slow
 JOBS = Path(__file__).parents[2] / "jobs"

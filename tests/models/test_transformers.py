@@ -11,9 +11,8 @@ from flax import nnx
 
 import raytrain as rt
 from raytrain import paths
-from raytrain.models.hf_export import save_byte_tokenizer, save_safetensors
 from raytrain.models.hf_import import load_hf_weights
-from tests.models.helpers import TOKENS, run, tiny_llama
+from tests.models.helpers import TOKENS, run, save_byte_tokenizer, save_safetensors, tiny_llama
 
 pytestmark = pytest.mark.external
 JOBS = Path(__file__).parents[2] / "jobs"

@@ -6,20 +6,19 @@ from pathlib import Path
 import grain
 import numpy as np
 import pytest
+from raytrain.trainer.export_tokenizer import export_tokenizer
 from typer.testing import CliRunner
 
 import raytrain as rt
 from raytrain.cli.main import build_app
 from raytrain.data.loader import TrainLoader, open_source
 from raytrain.data.tokenizer import Tokenizer
-from raytrain.models.hf_export import save_byte_tokenizer, save_safetensors
+from raytrain.export.command import export_checkpoint
 from raytrain.models.tokenizer_check import find_mismatch
 from raytrain.plan.data_preview import preview
 from raytrain.plan.data_text import describe_preview
-from raytrain.trainer.export import export_checkpoint
-from raytrain.trainer.export_tokenizer import export_tokenizer
 from tests.data.corpora import CHATML, json_lines, tokenize, write_tokenizer
-from tests.models.helpers import tiny_llama
+from tests.models.helpers import save_byte_tokenizer, save_safetensors, tiny_llama
 
 JOB = Path(__file__).parents[2] / "jobs/chat.py"
 

@@ -13,6 +13,11 @@ MOVED_NAMES = {
     "raytrain.data.base.Split": "raytrain.data.split.Split",
     "raytrain.data.jsonl.JsonLinesSource": "raytrain.JsonLinesSource",
     "raytrain.data.shards.TokenSource": "raytrain.TokenSource",
+    "raytrain.models.hf_import.LazyArray": "raytrain.models.hf_files.LazyArray",
+    "raytrain.models.llama.Attention": "raytrain.models.decoder.blocks.Attention",
+    "raytrain.models.llama.DecoderLayer": "raytrain.models.decoder.blocks.DecoderLayer",
+    "raytrain.models.llama.FeedForward": "raytrain.models.decoder.blocks.FeedForward",
+    "raytrain.models.llama_config.RopeScaling": "raytrain.models.decoder.rotary.RopeScaling",
     "raytrain.models.lora.Frozen": "raytrain.models.graph.Frozen",
     "raytrain.models.registry.ModuleRegistration": (
         "raytrain.config.registrations.ModuleRegistration"

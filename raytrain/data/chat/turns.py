@@ -88,9 +88,13 @@ class TurnFinder:
 
     @functools.cached_property
     def _endings(self) -> re.Pattern[str]:
+        return _any_of(self.end_tokens)
+
+    @functools.cached_property
+    def end_tokens(self) -> list[str]:
         """The tokens with which the template ends an assistant's turn, learnt from samples."""
         if not (last := self._controls_after_probe([_USER, _ANSWER])):
-            return _any_of([])
+            return []
         middle = self._controls_after_probe([_USER, _ANSWER, _USER])
         # The tokens that close a turn follow it wherever it stands. So does a prompt that a
         # template adds unasked, and then only the first token is sure.
@@ -101,7 +105,7 @@ class TurnFinder:
         # A call may have an ending of its own, before whatever ends the whole text.
         after_call = self._controls_after_probe([_USER, _CALL])
         after_call = after_call[: max(len(after_call) - len(last[closing:]), 0)]
-        return _any_of([last[closing - 1], *middle[closing - 1 : closing], *after_call[-1:]])
+        return [last[closing - 1], *middle[closing - 1 : closing], *after_call[-1:]]
 
     @functools.cached_property
     def _openings(self) -> re.Pattern[str]:

@@ -11,7 +11,7 @@ from raytrain import paths
 from raytrain.checkpoint.matching import ModelPaths
 from raytrain.checkpoint.reader import some
 from raytrain.errors import ConfigError, did_you_mean
-from raytrain.models import graph
+from raytrain.models import graph, lora
 from raytrain.trainer.model.construction import Construction
 from raytrain.trainer.model.tree_layers import annotation_of
 from raytrain.trainer.state import PyTree
@@ -105,12 +105,16 @@ class Skeleton:
             aliases={n: path for path, names in self.names.items() for n in sorted(names - {path})},
             once_omitted=frozenset(bare).difference(self.streams),
             once_stored=frozenset(self._construction.sown),
+            adapter_scalings=lora.adapter_scalings(self.abstract_model),
+            merge_kernel=lora.merge_kernel,
         )
 
     @property
     def depends_on_micro_batches(self) -> bool:
-        """Whether the model may draw random numbers, keep statistics or rewrite its weights."""
-        return bool(self.streams or self.buffers or self._rewriting_layers())
+        """Whether it may draw random numbers, keep statistics, rewrite weights, or says so."""
+        modules = () if self._construction.is_tree else nnx.iter_modules(self.abstract_model)
+        says_so = any(getattr(each, "depends_on_micro_batches", False) for _, each in modules)
+        return bool(says_so or self.streams or self.buffers or self._rewriting_layers())
 
     def partition(self, leaves: dict[str, Any]) -> tuple[PyTree, PyTree, PyTree]:
         """Values by path as the state's `params`, `frozen` and `buffers`."""

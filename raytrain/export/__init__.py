@@ -1,0 +1,1 @@
+"""`raytrain export`: a checkpoint's weights, for use elsewhere."""
