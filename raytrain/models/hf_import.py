@@ -70,9 +70,10 @@ class _Files:
         wanted = [hf_names.in_family(tensor, self.spelling), tensor]
         if self.tied and tensor in (HEAD, EMBEDDING, EMBEDDING.removeprefix("model.")):
             wanted += [EMBEDDING, HEAD]  # A tied pair may be stored under either name.
-        for found in (*map(self._stored, wanted), self._within_fused(tensor)):
-            if found is not None:
-                return found
+        if found := next(filter(None, map(self._stored, wanted)), None) or self._within_fused(
+            tensor
+        ):
+            return found
         hint = did_you_mean(tensor, self.tensors) if len(self.tensors) < 10 else ""
         raise ConfigError(
             f"'{self.name}' lacks the tensor '{wanted[0]}', which the model needs. Its files are "

@@ -120,11 +120,11 @@ def _add_text(
     used = formats[0].tokenizer if formats else None
     own = tokenizer_of(base) if base else None
     contents = _read(base, _TOKENIZER_FILES) if base else {}
-    if used and used.name != base:
+    if used and (not base or used.name != base):
         is_other = own is not None and not used.agrees_with(own)
         if is_other or not base:
             for stored in (config, generation):  # The pretrained model's ids mean something else.
-                stored.update({key: None for key in stored if key.endswith("s_token_id")})
+                stored.update(dict.fromkeys(stored.keys() & {"bos_token_id", "eos_token_id"}))
             config["bos_token_id"] = next(iter(used.opening.tolist()), None)
         if is_other or not own or any(contents.get(n) != text for n, text in used.files().items()):
             contents = _with_class(used.files()) if used.name else byte_tokenizer_files()

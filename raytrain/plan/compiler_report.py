@@ -80,9 +80,11 @@ def _compile(lowered: jax.stages.Lowered, state_bytes: int, notes: list[str]) ->
             "largest_collective_bytes": None,
             "collective_bytes": None,
             "collectives": [],
+            "flops": None,
             "out_of_memory": " ".join(str(error).partition("\n\n")[0].split()),
         }
     memory: Any = compiled.memory_analysis()
+    costs: Any = compiled.cost_analysis() or {}
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     collectives = find_collectives(compiled.as_text() or "")
     if not collectives.exact:
@@ -94,6 +96,7 @@ def _compile(lowered: jax.stages.Lowered, state_bytes: int, notes: list[str]) ->
         "largest_collective_bytes": collectives.largest_bytes,
         "collective_bytes": collectives.total_bytes,
         "collectives": [{**result._asdict(), "count": count} for result, count in costliest_first],
+        "flops": costs.get("flops"),
         "out_of_memory": None,
     }
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from raytrain import accelerators, paths
-from raytrain.config.axes import axis_names
+from raytrain.config.axes import WEIGHT_AXES, axis_names
 from raytrain.config.cluster import requested_accelerator
 from raytrain.config.root import Config
 from raytrain.engine.mesh import make_mesh
 from raytrain.errors import ConfigError, RaytrainError
+from raytrain.models.decoder.models import Decoder
 from raytrain.models.lora import FrozenLinear
 from raytrain.plan.activations import estimate_activations
 from raytrain.plan.compiler_report import compile_step
@@ -30,6 +31,8 @@ from raytrain.trainer.program import Program
 from raytrain.trainer.state import PyTree, to_items
 
 LARGE_BYTES = 16 * 2**20
+_VOCABULARY_PARTS = 2
+"""The built-in decoder gathers at most this part of its embedding and its head."""
 ESTIMATES = ("gradients", "working_copies", "activations", "total")
 
 
@@ -134,11 +137,11 @@ def _working_copy_bytes(program: Program, weights: PyTree) -> int:
         for leaf in jax.tree.leaves(weights)
         if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != dtype
     )
-    whole = 2 * max(map(_gathered_size, jax.tree.leaves(weights)))
+    whole = 2 * max(_gathered_sizes(program, weights))
     if requested_accelerator(program.config.cluster) == "gpu":
         # XLA combines a GPU's collectives, so gradients wait whole for one another. Only the end
         # of a loop's trip, as in a scan over layers, makes it scatter them.
-        whole = max(whole, sum(map(_gathered_size, jax.tree.leaves(program.spec.abstract.params))))
+        whole = max(whole, sum(_gathered_sizes(program, program.spec.abstract.params)))
     return (cast + whole) * dtype.itemsize
 
 
@@ -146,12 +149,22 @@ def _shard_size(leaf: Any) -> int:
     return math.prod(leaf.sharding.shard_shape(leaf.shape))
 
 
-def _gathered_size(leaf: Any) -> int:
-    """The elements of a weight, or of one layer of a stack, once gathered over the fsdp axis."""
-    if not any("fsdp" in axis_names(entry) for entry in leaf.sharding.spec):
-        return 0
-    layers = leaf.shape[0] if len(leaf.shape) == 3 else 1
-    return _shard_size(leaf) * leaf.sharding.mesh.shape["fsdp"] // layers
+def _gathered_sizes(program: Program, weights: PyTree) -> list[int]:
+    """The elements of each weight, or of one layer of a stack, once it is gathered for use."""
+    is_decoder = isinstance(program.parts.skeleton.abstract_model, Decoder)
+    sizes = []
+    for path, leaf in paths.flatten(weights).items():
+        spec = [axis_names(entry) for entry in leaf.sharding.spec]
+        is_expert = "experts/" in path and ("expert",) in spec  # It stays on its own devices.
+        axes = {axis for entry in spec for axis in entry} & set(
+            ("fsdp",) if is_expert else WEIGHT_AXES
+        )
+        layers = leaf.shape[0] if len(leaf.shape) == 3 + ("experts/" in path) else 1
+        size = _shard_size(leaf) * math.prod(leaf.sharding.mesh.shape[axis] for axis in axes)
+        if is_decoder and path.endswith(("embed_tokens/embedding", "lm_head/kernel")):
+            size //= _VOCABULARY_PARTS
+        sizes.append(size // layers if axes else 0)
+    return sizes
 
 
 def _tensor(path: str, leaf: Any) -> dict[str, Any]:

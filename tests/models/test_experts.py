@@ -40,7 +40,9 @@ def sparse(model, x):
 
 def dense(model, x):
     experts = model.experts
-    gate, up, down = (p.kernel[...] for p in (experts.gate_proj, experts.up_proj, experts.down_proj))
+    gate, up, down = (
+        p.kernel[...] for p in (experts.gate_proj, experts.up_proj, experts.down_proj)
+    )
     inner = jax.nn.silu(jnp.einsum("blh,ehi->blei", x, gate)) * jnp.einsum("blh,ehi->blei", x, up)
     probabilities = jax.nn.softmax(x @ model.gate.kernel[...])
     is_chosen = probabilities >= jnp.sort(probabilities)[..., -2:-1]

@@ -10,8 +10,10 @@ from flax import nnx
 
 import raytrain as rt
 from raytrain import paths
+from raytrain.export.command import export_checkpoint
 from raytrain.export.tensors import model_tensors
 from raytrain.models.hf_import import load_hf_weights
+from tests.export.test_adapters import LORA, job
 from tests.models.helpers import TINY, assert_close, filled, run, save_safetensors, tiny_llama
 
 pytestmark = pytest.mark.external
@@ -28,7 +30,11 @@ CASES = {
     ),
     "qwen3": (
         "qwen3",
-        {"head_dim": 16, "tie_word_embeddings": True, "rope_parameters": {**YARN, "rope_theta": 100.0}},
+        {
+            "head_dim": 16,
+            "tie_word_embeddings": True,
+            "rope_parameters": {**YARN, "rope_theta": 100.0},
+        },
     ),
     "gemma3_text": (
         "gemma3_text",
@@ -115,7 +121,9 @@ def test_logits_loss_gradients_generation_and_export_agree(case, tmp_path):
 
     save_safetensors(ours, tmp_path / "out", file_bytes=8000)
     assert_close(logits_of(theirs_from(tmp_path / "out")), logits, 1e-6)
-    before, after = (json.loads((tmp_path / f / "config.json").read_text()) for f in ("base", "out"))
+    before, after = (
+        json.loads((tmp_path / f / "config.json").read_text()) for f in ("base", "out")
+    )
     assert after == before
 
     their_loss = theirs(torch.tensor(TOKENS), labels=torch.tensor(TOKENS)).loss
@@ -126,7 +134,9 @@ def test_logits_loss_gradients_generation_and_export_agree(case, tmp_path):
     for prompt, tokens in zip(PROMPTS, rt.generate(ours, PROMPTS, 10, temperature=0), strict=True):
         given = torch.tensor([prompt])
         options = {"attention_mask": torch.ones_like(given), "max_new_tokens": 10}
-        assert tokens == theirs.generate(given, do_sample=False, **options)[0, len(prompt) :].tolist()
+        assert (
+            tokens == theirs.generate(given, do_sample=False, **options)[0, len(prompt) :].tolist()
+        )
 
     # Saving gives their gradients the names and the layout of the files.
     for parameter in theirs.parameters():
@@ -145,7 +155,10 @@ def test_logits_loss_gradients_generation_and_export_agree(case, tmp_path):
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 3}),
         ("qwen2", {"sliding_window": 3}),
         ("qwen3", {"rope_scaling": {**YARN, "mscale": 2, "mscale_all_dim": 1, "truncate": False}}),
-        ("gemma3_text", {"sliding_window": 3, "sliding_window_pattern": 2, "rope_local_scaling": YARN}),
+        (
+            "gemma3_text",
+            {"sliding_window": 3, "sliding_window_pattern": 2, "rope_local_scaling": YARN},
+        ),
         ("mixtral", {"num_local_experts": 3}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "sliding_window": 3}),
     ],
@@ -189,10 +202,28 @@ def test_a_gemma_with_images_gives_its_text_decoder(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 4, "patch_size": 2}
     text = {**TINY, "head_dim": 4, "sliding_window": 4}
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
     theirs = randomized(transformers.Gemma3ForConditionalGeneration(config))
     theirs.save_pretrained(tmp_path / "base")
     ours, expected = ours_from(tmp_path / "base"), logits_of(theirs)
     assert_close(run(ours, TOKENS), expected)
     save_safetensors(ours, tmp_path / "out")
     assert_close(logits_of(theirs_from(tmp_path / "out")), expected)
+
+
+@pytest.mark.parametrize("kind", ["CausalLM", "SequenceClassification"])
+def test_peft_loads_exported_adapters(kind, tmp_path):
+    import peft
+
+    made_by_transformers("qwen2", pad_token_id=0).save_pretrained(tmp_path / "base")
+    task = "causal-language-model" if kind == "CausalLM" else "sequence-classification"
+    result = rt.launch(job(tmp_path, "lora", *LORA, task=task), local=True)
+    export_checkpoint(result.run_dir, tmp_path / "adapters", format="peft")
+    export_checkpoint(result.run_dir, tmp_path / "merged")
+    adapted = getattr(peft, f"AutoPeftModelFor{kind}").from_pretrained(tmp_path / "adapters")
+    merged = logits_of(theirs_from(tmp_path / "merged", f"AutoModelFor{kind}"))
+    assert_close(logits_of(adapted), merged)
+    with adapted.disable_adapter():
+        assert abs(logits_of(adapted) - merged).max() > 0.01

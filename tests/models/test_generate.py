@@ -13,7 +13,9 @@ PROMPTS = [[3, 4, 5, 6, 7], [9], [8, 2, 1], [3, 4, 5, 6, 7]]
 
 
 def gemma():
-    return tiny_llama(type="gemma3_text", sliding_window=3, sliding_window_pattern=2, scan_layers=True)
+    return tiny_llama(
+        type="gemma3_text", sliding_window=3, sliding_window_pattern=2, scan_layers=True
+    )
 
 
 class Opaque(nnx.Module):
@@ -68,7 +70,20 @@ def test_top_p_keeps_the_likeliest_in_proportion_and_a_stop_token_ends_its_row()
 
 
 def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release():
-    assert rt.generate(Fixed([0.25] * 4), b"\x01\x02", 12, seed=7) == [3, 2, 3, 0, 2, 2, 3, 0, 1, 3, 3, 2]
+    assert rt.generate(Fixed([0.25] * 4), b"\x01\x02", 12, seed=7) == [
+        3,
+        2,
+        3,
+        0,
+        2,
+        2,
+        3,
+        0,
+        1,
+        3,
+        3,
+        2,
+    ]
 
 
 @pytest.mark.parametrize(

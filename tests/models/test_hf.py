@@ -8,7 +8,7 @@ from flax import nnx
 from raytrain import paths
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import ConfigError
-from raytrain.models import codecs, hf_import
+from raytrain.models import codecs, hf_files
 from raytrain.models.hf_import import hf_weights, load_hf_weights
 from raytrain.models.llama_config import LlamaConfig
 from tests.models.helpers import (
@@ -54,16 +54,16 @@ def test_weights_survive_several_files_and_stacking(tmp_path):
 
 
 def test_only_the_slice_asked_for_is_read(folder, monkeypatch):
-    sizes, open_file = [], hf_import._open
+    sizes, open_file = [], hf_files._open
 
     def counting(array):
         def read(index):
             sizes.append(array[index].size)
             return array[index]
 
-        return hf_import.LazyArray(array.shape, read)
+        return hf_files.LazyArray(array.shape, read)
 
-    monkeypatch.setattr(hf_import, "_open", lambda p: [(n, counting(a)) for n, a in open_file(p)])
+    monkeypatch.setattr(hf_files, "_open", lambda p: [(n, counting(a)) for n, a in open_file(p)])
     loaded = load(folder, abstract_llama(scan_layers=True))
     assert sizes == []
     shard = loaded["model/layers/mlp/up_proj/kernel"][1:, 8:, :12]
@@ -111,11 +111,17 @@ def test_other_heads_take_a_language_models_decoder(folder):
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2'"),
-        ({"model_type": "mistral"}, "sliding-window"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "RoPE variant 'yarn'"),
+        ({"sliding_window": 8}, "sliding-window attention in a Llama"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2}}, "RoPE variant 'longrope'"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"model_type": "mixtral", "layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "needs a sliding_w"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "1 entries, for 2 layers"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE variant 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "RoPE variant 'partial'"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
     ],
 )
@@ -137,6 +143,29 @@ def test_what_would_be_computed_wrongly_is_refused(folder, change, message):
 def test_tensors_that_do_not_match_the_model_are_refused(folder, fields, message):
     with pytest.raises(ConfigError, match=message):
         load(folder, abstract_llama(**fields))
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_kept(folder):
+    edit_config(folder, tie_word_embeddings=True)
+    assert not LlamaConfig(pretrained=str(folder)).tie_word_embeddings
+    tied = abstract_llama(pretrained=str(folder), tie_word_embeddings=True)
+    with pytest.raises(ConfigError, match=r"no place, such as 'lm_head\.weight'"):
+        load(folder, tied)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"sliding_window": 4}, "A llama has no sliding_window. These types have it: mistral"),
+        ({"type": "qwen2", "router_aux_loss_per_layer": True}, "have it: mixtral, qwen3_moe"),
+        ({"type": "mixtral", "num_experts_per_tok": 9}, "more than num_experts=8"),
+        ({"type": "mixtral", "lora_rank": 2, "quantization": "nf4"}, "not implemented for experts"),
+        ({"type": "qwen3", "pretrained": True}, "type=qwen3 contradicts .* which has llama"),
+    ],
+)
+def test_a_field_that_the_family_cannot_honour_is_refused(folder, fields, message):
+    with pytest.raises(ConfigError, match=message):
+        abstract_llama(**fields | ({"pretrained": str(folder)} if "pretrained" in fields else {}))
 
 
 def test_bad_folders_are_refused(folder):

@@ -7,10 +7,13 @@ from flax import nnx
 
 from raytrain.errors import ConfigError
 from raytrain.models.layers import REMAT_POLICIES
+from raytrain.models.llama import LlamaForCausalLM
+from raytrain.models.llama_config import LlamaConfig
 from raytrain.models.losses import causal_lm_loss, image_classification_loss
 from raytrain.models.registry import build_model
 from raytrain.models.sampling import generate
 from tests.models.helpers import (
+    TINY,
     TOKENS,
     abstract_llama,
     assert_close,
@@ -76,6 +79,31 @@ def test_rematerialisation_lowers_compiled_temporary_memory():
         return jax.jit(step).lower(state, batch).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes("nothing_saveable") < temporary_bytes("") / 2
+
+
+@pytest.mark.slow
+def test_dropout_and_jitter_act_in_training_alone():
+    def logits(train, **noise):
+        model = tiny_llama(type="mixtral", scan_layers=True, sliding_window=3, **noise)
+        model.train() if train else model.eval()
+        graph, state = nnx.split(model)
+        return jax.jit(lambda state: nnx.merge(graph, state)(TOKENS, SEGMENTS))(state)
+
+    plain = logits(False, attention_dropout=0.5, router_jitter_noise=0.5)
+    assert_close(logits(True, attention_dropout=1e-9), plain)
+    for noise in ("attention_dropout", "router_jitter_noise"):
+        assert abs(logits(True, **{noise: 0.5}) - plain).max() > 0.1
+
+
+def test_a_subclass_that_changes_the_logits_is_trained_on_its_own():
+    class Flat(LlamaForCausalLM):
+        def __call__(self, tokens):
+            return 0 * super().__call__(tokens)
+
+    model = filled(nnx.eval_shape(lambda: Flat(LlamaConfig(**TINY), rngs=nnx.Rngs(0))))
+    assert_close(
+        jax.jit(lambda: causal_lm_loss(nnx.clone(model), {"tokens": TOKENS})[0])(), np.log(32)
+    )
 
 
 def test_classification_reads_the_last_token_before_the_padding():

@@ -112,7 +112,7 @@ def test_an_exported_function_takes_any_batch_size(trained, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "onnx"}, "Choose from: jax, safetensors"),
+        ({"format": "onnx"}, "Choose from: jax, peft, safetensors"),
         ({"format": "jax"}, "needs --input-shape"),
         ({"format": "jax", "input_shape": "1,8", "input_dtype": "float32"}, "int32 for tokens"),
         ({"ema": "slow"}, "slow"),

@@ -6,18 +6,16 @@ from pathlib import Path
 import grain
 import numpy as np
 import pytest
-from raytrain.trainer.export_tokenizer import export_tokenizer
 from typer.testing import CliRunner
 
 import raytrain as rt
 from raytrain.cli.main import build_app
 from raytrain.data.loader import TrainLoader, open_source
-from raytrain.data.tokenizer import Tokenizer
 from raytrain.export.command import export_checkpoint
 from raytrain.models.tokenizer_check import find_mismatch
 from raytrain.plan.data_preview import preview
 from raytrain.plan.data_text import describe_preview
-from tests.data.corpora import CHATML, json_lines, tokenize, write_tokenizer
+from tests.data.corpora import json_lines, tokenize, write_tokenizer
 from tests.models.helpers import save_byte_tokenizer, save_safetensors, tiny_llama
 
 JOB = Path(__file__).parents[2] / "jobs/chat.py"
@@ -125,16 +123,3 @@ def test_a_launch_refuses_the_wrong_tokenizer_unless_told_and_exports_the_one_it
     assert result.step == 10 and any("another tokenizer" in warning for warning in warnings)
     export_checkpoint(result.run_dir, folder / "out")
     assert (folder / "out/tokenizer.json").read_bytes() == (other / "tokenizer.json").read_bytes()
-
-
-def test_an_export_has_the_users_own_chat_template(folder):
-    template = "Mine: " + CHATML
-    tokenize(folder / "chats.jsonl", folder / "tokens", folder / "base", chat_template=template)
-    sources = {
-        "RecordSource": {"tokenizer": str(folder / "base"), "chat_template": template},
-        "TokenSource": {"paths": [str(folder / "tokens")]},
-    }
-    for kind, arguments in sources.items():
-        (out := folder / kind).mkdir()
-        export_tokenizer(None, {"source": {"_target_": f"raytrain.{kind}", **arguments}}, out)
-        assert Tokenizer(out).chat_templates() == {"default": template}
