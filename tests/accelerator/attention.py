@@ -19,11 +19,24 @@ KERNELS = [
     for mechanism, platforms in choose.IMPLEMENTATIONS.items()
     for platform in platforms
 ]
-CASES = ("causal", "packed")
-"""Whole blocks under a causal mask, and packed sequences whose length and heads need padding."""
-# Length, the width of a head, and the block size.
-SHAPES = {"causal": (1024, 128, 512), "packed": (650, 64, 256)}
-CPU_SHAPES = {"causal": (128, 8, 64), "packed": (22, 8, 8)}
+CASES = ("causal", "packed", "window", "packed-window")
+"""Whole blocks under a causal mask, and packed sequences whose length and heads need padding.
+
+Each comes with a sliding window too, which cuDNN is given in a different way for each.
+"""
+# Length, the width of a head, the block size, and the window.
+SHAPES = {
+    "causal": (1024, 128, 512, None),
+    "packed": (650, 64, 256, None),
+    "window": (1024, 128, 256, 200),
+    "packed-window": (650, 64, 256, 20),
+}
+CPU_SHAPES = {
+    "causal": (128, 8, 64, None),
+    "packed": (22, 8, 8, None),
+    "window": (22, 8, 4, 4),
+    "packed-window": (22, 8, 4, 4),
+}
 
 
 def inputs(length, width, packed):
@@ -54,10 +67,10 @@ def relative_error(actual, expected):
     return float(np.maximum(worst, np.linalg.norm(difference) / np.linalg.norm(expected)))
 
 
-def obstacle(mechanism, platform, device):
+def obstacle(mechanism, platform, device, window):
     """Why this kernel is not meant for this device, if it is not."""
     try:
-        choose.implementation(mechanism, platform, device.platform)
+        choose.implementation(mechanism, platform, device.platform, windowed=window is not None)
     except ConfigError as error:
         return str(error).partition(" On this ")[0]
     needs_ampere = device.platform == "gpu" and (mechanism == "cudnn" or platform == "triton")
@@ -69,18 +82,20 @@ def obstacle(mechanism, platform, device):
 def main(result):
     device, found = first_device(), {}
     on_cpu = device.platform == "cpu"
-    for case, (length, width, block) in (CPU_SHAPES if on_cpu else SHAPES).items():
-        arrays, segments = inputs(length, width, case == "packed")
+    for case, (length, width, block, window) in (CPU_SHAPES if on_cpu else SHAPES).items():
+        arrays, segments = inputs(length, width, "packed" in case)
         exact = [array.astype(np.float32) for array in arrays]
-        expected = output_and_gradients(jax.devices("cpu")[0], exact, segments, mechanism="vanilla")
+        expected = output_and_gradients(
+            jax.devices("cpu")[0], exact, segments, mechanism="vanilla", window=window
+        )
         for mechanism, platform in KERNELS:
             name = f"{mechanism}-{platform}-{case}"
-            if reason := obstacle(mechanism, platform, device):
+            if reason := obstacle(mechanism, platform, device, window):
                 found[name] = {"skipped": reason}
                 continue
             options = {"mechanism": mechanism, "platform": platform, "block_size": block}
             try:
-                actual = output_and_gradients(device, arrays, segments, **options)
+                actual = output_and_gradients(device, arrays, segments, window=window, **options)
             except Exception:  # One kernel's failure does not hide the results of the others.
                 found[name] = {"failed": traceback.format_exc()}
                 continue

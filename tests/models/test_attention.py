@@ -1,5 +1,7 @@
 import functools
 import importlib.util
+import itertools
+import math
 import subprocess
 import sys
 
@@ -8,12 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import portpicker
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 from raytrain.errors import ConfigError
-from raytrain.models.attention import attention, choose, kernels, without_cudnn
+from raytrain.models.attention import attention, choose, dense, kernels, without_cudnn
+from raytrain.models.attention.mask import Mask
+from raytrain.models.attention.schedule import make_schedule
 from tests.models.helpers import assert_close, mesh_of
 
 HAS_TRITON = importlib.util.find_spec(kernels.TRITON_MODULE) is not None
+WINDOW = 4
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -33,18 +39,19 @@ def value_and_gradients(q, k, v, segments, **options):
 
 
 @functools.cache
-def expected(length, causal, segmented):
+def expected(length, causal, segmented, window=None):
     *qkv, segments = inputs(length)
     segments = segments if segmented else None
-    return jax.device_get(value_and_gradients(*qkv, segments, causal=causal, mechanism="vanilla"))
+    options = {"causal": causal, "window": window, "mechanism": "vanilla"}
+    return jax.device_get(value_and_gradients(*qkv, segments, **options))
 
 
-def check(length, causal, segmented, mesh=None, **options):
+def check(length, causal, segmented, mesh=None, window=None, **options):
     *qkv, segments = inputs(length)
-    reference = expected(length, causal, segmented)
+    reference = expected(length, causal, segmented, window)
     with jax.set_mesh(mesh):
         actual = value_and_gradients(
-            *qkv, segments if segmented else None, causal=causal, **options
+            *qkv, segments if segmented else None, causal=causal, window=window, **options
         )
     assert_close(actual, reference)
 
@@ -58,19 +65,126 @@ def tracing_for(kind, platform):
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def test_vanilla_is_the_definition():
+def products(function, *arguments):
+    """The multiplications in a function's matrix products, counting the dearer side of a `cond`."""
+
+    def count(jaxpr):
+        total = 0
+        for equation in jaxpr.eqns:
+            assert equation.primitive.name != "while"
+            if equation.primitive.name == "dot_general":
+                (summed, _), _ = equation.params["dimension_numbers"]
+                depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+                total += equation.outvars[0].aval.size * depth
+            inner = max(map(count, jaxprs_in_params(equation.params)), default=0)
+            total += inner * equation.params.get("length", 1)
+        return total
+
+    return count(jax.make_jaxpr(function)(*arguments).jaxpr)
+
+
+@pytest.mark.parametrize("window", [None, WINDOW])
+def test_vanilla_is_the_definition(window):
     q, k, v, segments = inputs(22)
-    out = expected(22, True, True)[0]
-    for row, position, head in [(0, 0, 0), (0, 21, 1), (1, 13, 2), (1, 7, 3)]:
-        seen = [i for i in range(position + 1) if segments[row, i] == segments[row, position]]
+    out = expected(22, True, True, window)[0]
+    for row, position, head in np.ndindex(out.shape[:3]):
+        recent = range(position + 1)[-(window or 22) :]
+        seen = [i for i in recent if segments[row, i] == segments[row, position]]
         weights = np.exp(k[row, seen, head // 2] @ q[row, position, head] / np.sqrt(8))
-        assert_close(out[row, position, head], weights @ v[row, seen, head // 2] / weights.sum())
+        wanted = weights @ v[row, seen, head // 2] / weights.sum()
+        np.testing.assert_allclose(out[row, position, head], wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("mechanism", ["sdpa", "blockwise"])
-@pytest.mark.parametrize("masked", [True, slow(False)])
-def test_xla_mechanisms_match_vanilla(mechanism, masked):
-    check(22, masked, masked, mechanism=mechanism, block_size=8)
+@pytest.mark.parametrize(
+    ("masked", "window"), [(True, WINDOW), slow(True, None), slow(False, None)]
+)
+def test_xla_mechanisms_match_vanilla(mechanism, masked, window):
+    check(22, masked, masked, window=window, mechanism=mechanism, block_size=4)
+
+
+def test_the_schedule_holds_exactly_the_pairs_with_a_visible_key():
+    for length, size, ring, window in itertools.product((1, 7), (1, 3, 9), (1, 3), range(17)):
+        plan = make_schedule(Mask(True, window or None), length, size, ring_size=ring)
+        last_device = range((ring - 1) * length, ring * length)
+        visible = {
+            (ring - 1 - j // length, i % length // plan.query_block, j % length // plan.key_block)
+            for i in last_device
+            for j in range(i + 1)[-window:]
+        }
+        listed = [(turn, *pair) for turn in range(plan.turns()) for pair in plan.pairs(turn)]
+        assert listed == sorted(visible)
+        assert plan.turns() == listed[-1][0] + 1
+
+
+@pytest.mark.parametrize(
+    ("context", "window", "pairs"), [(1, None, 136), (1, 8, 31), (4, None, 58), (4, 8, 8)]
+)
+def test_hidden_blocks_are_not_computed(context, window, pairs):
+    # 16 blocks of 8. On a ring, the count is that of the last device, which has the most to do.
+    def total(x):
+        return attention(x, x, x, causal=True, window=window, mechanism="ring", block_size=8).sum()
+
+    with jax.set_mesh(mesh_of(context=context)):
+        counted = products(jax.grad(total), jax.ShapeDtypeStruct((1, 128, 1, 4), jnp.float32))
+    # A pair takes two products forwards and five backwards. Each query takes one more.
+    assert counted == pairs * 7 * 8 * 8 * 4 + 128 // context * 4
+
+
+@pytest.mark.parametrize("mechanism", ["sdpa", "blockwise"])
+def test_a_window_is_exported_for_any_length(mechanism):
+    run = functools.partial(
+        attention, causal=True, window=WINDOW, mechanism=mechanism, block_size=8
+    )
+    *qkv, segments = inputs(22)
+    shapes = jax.export.symbolic_args_specs((*qkv, segments), "b, n, ...")
+    function = jax.jit(lambda q, k, v, segments: run(q, k, v, segment_ids=segments))
+    exported = jax.export.export(function)(*shapes)
+    assert_close(exported.call(*qkv, segments), expected(22, True, True, WINDOW)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"causal": False}, "set causal=True"),
+        ({"window": 0}, "at least 1"),
+        ({"window": 2.0}, "Python int"),
+        ({"mechanism": "flash_attn2"}, r"no sliding window.*flash_attn2 \(jax\), splash"),
+    ],
+)
+def test_a_window_that_cannot_be_honoured_is_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        attention(*inputs(6)[:3], **{"causal": True, "window": 2, **options})
+
+
+def test_a_window_over_the_whole_length_is_no_window():
+    def trace(**options):
+        run = functools.partial(attention, causal=True, **options)
+        return str(jax.make_jaxpr(run)(*inputs(6)[:3]))
+
+    assert trace(window=6) == trace() != trace(window=5)
+    assert trace(window=5, platform="triton") == trace(window=5)
+
+
+@pytest.mark.parametrize("segmented", [False, True])
+def test_cudnn_is_given_the_window(monkeypatch, segmented):
+    # XLA's implementation takes the same arguments, and stands in for cuDNN's.
+    real = jax.nn.dot_product_attention
+
+    def without_a_gpu(*qkv, implementation, mask=None, local_window_size=None, **options):
+        assert mask is None or local_window_size is None
+        return real(*qkv, mask=mask, local_window_size=local_window_size, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", without_a_gpu)
+    monkeypatch.setattr(dense, "check_cudnn_dtype", lambda q: None)
+    *qkv, segments = inputs(22)
+
+    @jax.jit
+    def both(*arrays):
+        options = {"mask": Mask(True, WINDOW), "block_size": 8}
+        return dense.cudnn(*arrays, **options), dense.vanilla(*arrays, **options)
+
+    assert_close(*both(*qkv, segments if segmented else None))
 
 
 @pytest.mark.slow
@@ -83,6 +197,11 @@ def test_interpreted_kernels_match_vanilla(mechanism, platform, masked):
     # Two blocks of which one is padded; and one block, on a mesh.
     length, mesh = (130, None) if masked else (22, mesh_of(fsdp=2, tensor=2))
     check(length, masked, masked, mesh, mechanism=mechanism, platform=platform, block_size=128)
+
+
+@pytest.mark.slow
+def test_splash_matches_vanilla_in_a_window():
+    check(22, True, True, window=WINDOW, mechanism="splash")
 
 
 @pytest.mark.slow
@@ -114,10 +233,15 @@ def test_cudnn_matches_vanilla_on_a_gpu_and_is_refused_elsewhere():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("axes", "masked"), [({"context": 4}, True), ({"context": 2, "tensor": 2}, False)]
+    ("axes", "masked", "window"),
+    [
+        ({"context": 4}, True, None),
+        ({"context": 4}, True, WINDOW),
+        ({"context": 2, "tensor": 2}, False, None),
+    ],
 )
-def test_ring_matches_vanilla(axes, masked):
-    check(20, masked, masked, mesh_of(**axes), mechanism="ring", block_size=3)
+def test_ring_matches_vanilla(axes, masked, window):
+    check(20, masked, masked, mesh_of(**axes), window, mechanism="ring", block_size=3)
 
 
 RING_PROCESS = """

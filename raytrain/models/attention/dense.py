@@ -1,7 +1,5 @@
 """Mechanisms that take the mask as a whole matrix."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -30,12 +28,14 @@ def sdpa(
     q: Array, k: Array, v: Array, segments: Array | None, *, mask: Mask, block_size: int
 ) -> Array:
     """JAX's own attention, compiled by XLA."""
+    # JAX's own window needs a fixed length, which an exported model may not have.
+    matrix = _matrix(mask, segments, q.shape[1])
     dtype = q.dtype
     if dtype == jnp.bfloat16 and hardware.predates_ampere():
         # JAX demands bfloat16 products, which XLA refuses on GPUs before the A100.
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     out = jax.nn.dot_product_attention(
-        q, k, v, **_mask_arguments(mask, segments), implementation="xla"
+        q, k, v, mask=matrix, is_causal=mask.causal, implementation="xla"
     )
     return out.astype(dtype)
 
@@ -45,8 +45,14 @@ def cudnn(
 ) -> Array:
     """cuDNN's fused attention."""
     check_cudnn_dtype(q)
+    if segments is None and mask.window is not None:
+        return jax.nn.dot_product_attention(
+            q, k, v, is_causal=True, local_window_size=(mask.window - 1, 0), implementation="cudnn"
+        )
+    # cuDNN takes a matrix as a bias, and refuses a bias together with its own window.
+    matrix = _matrix(mask, segments, q.shape[1])
     return jax.nn.dot_product_attention(
-        q, k, v, **_mask_arguments(mask, segments), implementation="cudnn"
+        q, k, v, mask=matrix, is_causal=mask.causal, implementation="cudnn"
     )
 
 
@@ -59,17 +65,13 @@ def check_cudnn_dtype(q: Array) -> None:
         )
 
 
-def _mask_arguments(mask: Mask, segments: Array | None) -> dict[str, Any]:
-    """The mask and the segments, as arguments of `jax.nn.dot_product_attention`."""
-    if segments is None:
-        # JAX counts the keys on each side of the query's own.
-        sides = None if mask.window is None else (mask.window - 1, 0)
-        return {"is_causal": mask.causal, "local_window_size": sides}
-    matrix = _same_segment(segments)
-    if mask.window is not None:
-        # cuDNN takes a matrix as a bias, and refuses a bias together with its own window.
-        matrix &= _by_position(mask, segments.shape[1])[None, None]
-    return {"is_causal": mask.causal, "mask": matrix}
+def _matrix(mask: Mask, segments: Array | None, length: int) -> Array | None:
+    """What the segments and the window leave visible, or None if there is neither."""
+    same = None if segments is None else _same_segment(segments)
+    if mask.window is None:
+        return same
+    near = _by_position(mask, length)[None, None]
+    return near if same is None else near & same
 
 
 def _by_position(mask: Mask, length: int) -> Array:

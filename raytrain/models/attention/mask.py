@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from raytrain.errors import ConfigError
 
@@ -27,6 +28,14 @@ class Mask(NamedTuple):
             return distance >= 0
         return (distance >= 0) & (distance < self.window)
 
+    def allows_any(self, least: np.ndarray, greatest: np.ndarray) -> np.ndarray:
+        """Whether `allows` holds for any distance from `least` to `greatest`, both included."""
+        if not self.causal:
+            return np.ones(least.shape, bool)
+        if self.window is None:
+            return greatest >= 0
+        return (greatest >= 0) & (least < self.window)
+
 
 def checked_mask(causal: bool, window: int | None, length: int) -> Mask:
     """The mask for a caller's arguments. A window that hides nothing is dropped."""
@@ -38,4 +47,6 @@ def checked_mask(causal: bool, window: int | None, length: int) -> Mask:
         )
     if not causal:
         raise ConfigError(f"attention: window={window} looks only backwards, so set causal=True.")
-    return Mask(causal, int(window) if window < length else None)
+    # An exported model's length may be a symbol, which cannot be compared.
+    covers_all = not jax.export.is_symbolic_dim(length) and window >= length
+    return Mask(causal, None if covers_all else int(window))
