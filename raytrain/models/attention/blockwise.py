@@ -127,7 +127,7 @@ def _backward(schedule: Schedule, saved: Any, d_result: Array) -> tuple[Array, A
     zeros = _on_every_device(schedule, jnp.zeros(keys[0].shape, jnp.float32))
     start = jnp.zeros(queries.shape, jnp.float32)
     d_queries, (_, d_keys) = visit_pairs(schedule, add_pair, start, (keys, (zeros, zeros)))
-    d_k, d_v = send_home(schedule, d_keys)
+    d_k, d_v = (_on_every_device(schedule, x) for x in send_home(schedule, d_keys))
     return _join_queries(d_queries, q), _join(d_k, k), _join(d_v, v), None
 
 

@@ -47,6 +47,10 @@ def checked_mask(causal: bool, window: int | None, length: int) -> Mask:
         )
     if not causal:
         raise ConfigError(f"attention: window={window} looks only backwards, so set causal=True.")
-    # An exported model's length may be a symbol, which cannot be compared.
-    covers_all = not jax.export.is_symbolic_dim(length) and window >= length
+    covers_all = not is_symbolic(length) and window >= length
     return Mask(causal, None if covers_all else int(window))
+
+
+def is_symbolic(length: int) -> bool:
+    """Whether a length is a symbol for any size, as in an export. It then cannot be compared."""
+    return jax.export.is_symbolic_dim(length)

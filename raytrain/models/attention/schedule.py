@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raytrain.models.attention.mask import Mask
+from raytrain.models.attention.mask import Mask, is_symbolic
 
 Visit = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
 """Takes (staying, moving, query block's index, key block's index); returns the first two anew."""
@@ -54,7 +54,7 @@ def make_schedule(
     mask: Mask, length: int, block_size: int, *, ring_size: int = 1, cut_queries: bool = True
 ) -> Schedule:
     """A schedule with equal blocks of at most `block_size`, which need the least padding."""
-    if jax.export.is_symbolic_dim(length):
+    if is_symbolic(length):
         return Schedule(mask, length, length, block_size, ring_size)
     count = -(-length // block_size)
     block = -(-length // count)
@@ -72,7 +72,7 @@ def visit_pairs(schedule: Schedule, visit: Visit, staying: Any, moving: Any) -> 
             return visit(*state, *pairs[0])
         return jax.lax.scan(lambda state, pair: (visit(*state, *pair), None), state, (*pairs.T,))[0]
 
-    if jax.export.is_symbolic_dim(schedule.length):
+    if is_symbolic(schedule.length):
         # A model exported for any length has no list of pairs. Its queries meet every block.
         blocks = jnp.arange(-(-schedule.length // schedule.key_block))
         start = (staying, moving)
