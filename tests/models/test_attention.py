@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import itertools
 import math
+import re
 import subprocess
 import sys
 
@@ -21,6 +22,8 @@ from tests.models.helpers import assert_close, mesh_of
 HAS_TRITON = importlib.util.find_spec(kernels.TRITON_MODULE) is not None
 WINDOW = 4
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+# Generating fast machine code would take far longer than running these small cases.
+jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def inputs(length, batch=2, dim=8):
@@ -30,7 +33,7 @@ def inputs(length, batch=2, dim=8):
 
 
 def value_and_gradients(q, k, v, segments, **options):
-    @jax.jit
+    @jit
     def both(q, k, v):
         out, pull = jax.vjp(lambda *qkv: attention(*qkv, segment_ids=segments, **options), q, k, v)
         return out, pull(jnp.cos(jnp.arange(out.size).reshape(out.shape)).astype(out.dtype))
@@ -39,7 +42,7 @@ def value_and_gradients(q, k, v, segments, **options):
 
 
 @functools.cache
-def expected(length, causal, segmented, window=None):
+def expected(length, causal, segmented, window):
     *qkv, segments = inputs(length)
     segments = segments if segmented else None
     options = {"causal": causal, "window": window, "mechanism": "vanilla"}
@@ -83,24 +86,47 @@ def products(function, *arguments):
     return count(jax.make_jaxpr(function)(*arguments).jaxpr)
 
 
-@pytest.mark.parametrize("window", [None, WINDOW])
-def test_vanilla_is_the_definition(window):
-    q, k, v, segments = inputs(22)
-    out = expected(22, True, True, window)[0]
-    for row, position, head in np.ndindex(out.shape[:3]):
-        recent = range(position + 1)[-(window or 22) :]
+def by_definition(q, k, v, segments, window):
+    """Causal attention, one query at a time."""
+    out = np.empty_like(q)
+    for row, position, head in np.ndindex(q.shape[:3]):
+        recent = range(position + 1)[-window:] if window else range(position + 1)
         seen = [i for i in recent if segments[row, i] == segments[row, position]]
         weights = np.exp(k[row, seen, head // 2] @ q[row, position, head] / np.sqrt(8))
-        wanted = weights @ v[row, seen, head // 2] / weights.sum()
-        np.testing.assert_allclose(out[row, position, head], wanted, atol=1e-5)
+        out[row, position, head] = weights @ v[row, seen, head // 2] / weights.sum()
+    return out
 
 
-@pytest.mark.parametrize("mechanism", ["sdpa", "blockwise"])
+@pytest.mark.parametrize("window", [None, WINDOW])
+def test_vanilla_is_the_definition(window):
+    assert_close(expected(20, True, True, window)[0], by_definition(*inputs(20), window))
+
+
 @pytest.mark.parametrize(
-    ("masked", "window"), [(True, WINDOW), slow(True, None), slow(False, None)]
+    ("mechanism", "masked", "window"),
+    [
+        ("sdpa", True, None),
+        ("blockwise", True, WINDOW),
+        slow("sdpa", True, WINDOW),
+        slow("sdpa", False, None),
+        slow("blockwise", False, None),
+    ],
 )
 def test_xla_mechanisms_match_vanilla(mechanism, masked, window):
-    check(22, masked, masked, window=window, mechanism=mechanism, block_size=4)
+    check(20, masked, masked, window=window, mechanism=mechanism, block_size=3)
+
+
+@pytest.mark.slow
+def test_blockwise_gathers_no_queries_and_no_gradients_on_a_context_axis():
+    def total(*qkv):
+        return attention(*qkv, causal=True, mechanism="blockwise", block_size=5).sum()
+
+    with jax.set_mesh(mesh_of(context=2)):
+        split = jax.P(None, "context")
+        step = jit(jax.grad(total, (0, 1, 2)), in_shardings=split, out_shardings=split)
+        program = step.lower(*inputs(20)[:3]).compile().as_text()
+    # Keys and values, once forwards and once backwards.
+    assert len(re.findall(r"f32\S* all-gather\(", program)) <= 4
 
 
 def test_the_schedule_holds_exactly_the_pairs_with_a_visible_key():
@@ -131,16 +157,16 @@ def test_hidden_blocks_are_not_computed(context, window, pairs):
     assert counted == pairs * 7 * 8 * 8 * 4 + 128 // context * 4
 
 
-@pytest.mark.parametrize("mechanism", ["sdpa", "blockwise"])
-def test_a_window_is_exported_for_any_length(mechanism):
+@pytest.mark.parametrize(("mechanism", "window"), [("sdpa", WINDOW), ("blockwise", None)])
+def test_attention_is_exported_for_any_length(mechanism, window):
     run = functools.partial(
-        attention, causal=True, window=WINDOW, mechanism=mechanism, block_size=8
+        attention, causal=True, window=window, mechanism=mechanism, block_size=8
     )
-    *qkv, segments = inputs(22)
+    *qkv, segments = inputs(20)
     shapes = jax.export.symbolic_args_specs((*qkv, segments), "b, n, ...")
     function = jax.jit(lambda q, k, v, segments: run(q, k, v, segment_ids=segments))
     exported = jax.export.export(function)(*shapes)
-    assert_close(exported.call(*qkv, segments), expected(22, True, True, WINDOW)[0])
+    assert_close(jit(exported.call)(*qkv, segments), expected(20, True, True, window)[0])
 
 
 @pytest.mark.parametrize(
@@ -166,8 +192,7 @@ def test_a_window_over_the_whole_length_is_no_window():
     assert trace(window=5, platform="triton") == trace(window=5)
 
 
-@pytest.mark.parametrize("segmented", [False, True])
-def test_cudnn_is_given_the_window(monkeypatch, segmented):
+def test_cudnn_is_given_the_window(monkeypatch):
     # XLA's implementation takes the same arguments, and stands in for cuDNN's.
     real = jax.nn.dot_product_attention
 
@@ -177,14 +202,12 @@ def test_cudnn_is_given_the_window(monkeypatch, segmented):
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", without_a_gpu)
     monkeypatch.setattr(dense, "check_cudnn_dtype", lambda q: None)
-    *qkv, segments = inputs(22)
+    *qkv, segments = inputs(20)
 
-    @jax.jit
-    def both(*arrays):
-        options = {"mask": Mask(True, WINDOW), "block_size": 8}
-        return dense.cudnn(*arrays, **options), dense.vanilla(*arrays, **options)
-
-    assert_close(*both(*qkv, segments if segmented else None))
+    run = functools.partial(dense.cudnn, mask=Mask(True, WINDOW), block_size=8)
+    packed, whole = jit(lambda *qkv: (run(*qkv, segments), run(*qkv, None)))(*qkv)
+    assert_close(packed, expected(20, True, True, WINDOW)[0])
+    assert_close(whole, by_definition(*qkv, np.zeros_like(segments), WINDOW))
 
 
 @pytest.mark.slow
@@ -195,13 +218,16 @@ def test_cudnn_is_given_the_window(monkeypatch, segmented):
 @pytest.mark.parametrize("masked", [True, False])
 def test_interpreted_kernels_match_vanilla(mechanism, platform, masked):
     # Two blocks of which one is padded; and one block, on a mesh.
-    length, mesh = (130, None) if masked else (22, mesh_of(fsdp=2, tensor=2))
+    length, mesh = (130, None) if masked else (20, mesh_of(fsdp=2, tensor=2))
     check(length, masked, masked, mesh, mechanism=mechanism, platform=platform, block_size=128)
 
 
 @pytest.mark.slow
 def test_splash_matches_vanilla_in_a_window():
-    check(22, True, True, window=WINDOW, mechanism="splash")
+    # The kernel's backward pass takes the same mask, and is tested above.
+    *qkv, segments = inputs(20)
+    run = functools.partial(attention, causal=True, window=WINDOW, mechanism="splash")
+    assert_close(jit(run)(*qkv, segment_ids=segments), expected(20, True, True, WINDOW)[0])
 
 
 @pytest.mark.slow
@@ -233,43 +259,45 @@ def test_cudnn_matches_vanilla_on_a_gpu_and_is_refused_elsewhere():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("axes", "masked", "window"),
-    [
-        ({"context": 4}, True, None),
-        ({"context": 4}, True, WINDOW),
-        ({"context": 2, "tensor": 2}, False, None),
-    ],
+    ("axes", "causal", "window"),
+    [({"context": 4}, True, 7), ({"context": 2, "tensor": 2}, False, None)],
 )
-def test_ring_matches_vanilla(axes, masked, window):
-    check(20, masked, masked, mesh_of(**axes), window, mechanism="ring", block_size=3)
+def test_ring_matches_vanilla(axes, causal, window):
+    # The window ends the ring after three turns. A whole causal ring is tested across processes.
+    check(20, causal, False, mesh_of(**axes), window, mechanism="ring", block_size=3)
 
 
 RING_PROCESS = """
-import sys
+import gc, sys
+gc.disable()  # Collections take much of a short process's time.
 import jax, numpy as np
 rank = int(sys.argv[2])
+jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(sys.argv[1], 2, rank, coordinator_bind_address=sys.argv[1],
                            cluster_detection_method="deactivate")
-from jax.experimental.multihost_utils import process_allgather
 from tests.models import test_attention as t
-reference = t.expected(20, True, True)
-with jax.set_mesh(t.mesh_of(context=2)):
-    actual = t.value_and_gradients(*t.inputs(20), causal=True, mechanism="ring", block_size=4)
+with jax.set_mesh(t.mesh_of(context=4)):
+    actual = t.value_and_gradients(*t.inputs(20), causal=True, mechanism="ring", block_size=3)
 assert not actual[0].is_fully_addressable
-t.assert_close(process_allgather(actual, tiled=True), reference)
+shards = [sorted(x.addressable_shards, key=lambda s: s.index) for x in jax.tree.leaves(actual)]
+np.savez(f"{sys.argv[3]}/{rank}.npz", *(np.hstack([s.data for s in each]) for each in shards))
 """
 
 
 @pytest.mark.slow
-def test_ring_across_two_processes(request):
+def test_ring_across_two_processes(request, tmp_path):
     address = f"127.0.0.1:{portpicker.pick_unused_port()}"
     command = [sys.executable, "-c", RING_PROCESS, address]
-    ranks = [subprocess.Popen([*command, rank], cwd=request.config.rootpath) for rank in "01"]
+    root = request.config.rootpath
+    ranks = [subprocess.Popen([*command, rank, tmp_path], cwd=root) for rank in "01"]
     try:
         assert [rank.wait() for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
+    with np.load(tmp_path / "0.npz") as first, np.load(tmp_path / "1.npz") as second:
+        actual = [np.hstack([first[name], second[name]]) for name in first]
+    assert_close(actual, expected(20, True, True, None))
 
 
 @pytest.mark.slow
@@ -278,7 +306,7 @@ def test_blockwise_memory_grows_linearly():
         def temporary_bytes(length):
             x = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)
             run = functools.partial(attention, causal=True, mechanism=mechanism, block_size=64)
-            step = jax.jit(jax.grad(lambda *qkv: run(*qkv).sum(), (0, 1, 2)))
+            step = jit(jax.grad(lambda *qkv: run(*qkv).sum(), (0, 1, 2)))
             return step.lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
         return temporary_bytes(4096) / temporary_bytes(1024)
