@@ -43,18 +43,22 @@ class ChunkLoop:
         sent = jnp.float32 if kernel.dtype == jnp.float16 else kernel.dtype
         columns = teams.place() * kernel.shape[1] + jnp.arange(kernel.shape[1])
         ids = columns + self._tensor_place() * shard.shape[1]
-        ids = jnp.where((columns < shard.shape[1]) & (ids < self.vocabulary), ids, -1)
+        is_real = (columns < shard.shape[1]) & (ids < self.vocabulary)
+        has_padding = kernel.shape[1] * teams.size * self._tensor_size() > self.vocabulary
         own_bias = None if bias is None else bias.at[columns].get(mode="fill", fill_value=0)
 
         def add_chunk(sums: Any, chunk: Any) -> tuple[Any, Any]:
             x, labels, weights = jax.tree.map(teams.pool, chunk)
             logits = _dot(x, kernel) if own_bias is None else _dot(x, kernel) + own_bias
             logits = soft_cap(logits, self.softcap)
-            is_label, visible = ids == labels[:, None], jnp.where(ids >= 0, logits, _MASKED)
-            log_total, at_label = self._normalize(visible, is_label)
+            visible = jnp.where(is_real, logits, _MASKED) if has_padding else logits
+            places = labels - ids[0]
+            places = jnp.where((places >= 0) & (places < is_real.sum()), places, len(ids))
+            log_total, at_label = self._normalize(visible, places)
             losses = (log_total - at_label).reshape(teams.size, -1)[teams.place()]
             if weights is None:
                 return sums, (losses, None)
+            is_label = places[:, None] == jnp.arange(len(ids))
             d_logits = (jnp.exp(visible - log_total[:, None]) - is_label) * weights[:, None]
             if self.softcap is not None:
                 d_logits *= 1 - jnp.square(logits / self.softcap)
@@ -83,9 +87,16 @@ class ChunkLoop:
     def _tensor_place(self) -> Array | int:
         return jax.lax.axis_index(self.tensor_axes) if self.tensor_axes else 0
 
-    def _normalize(self, logits: Array, is_label: Array) -> tuple[Array, Array]:
-        """Each token's log-sum-exp and its label's logit, over the whole vocabulary."""
-        own = jnp.stack([jax.nn.logsumexp(logits, -1), jnp.where(is_label, logits, 0).sum(-1)])
+    def _tensor_size(self) -> int:
+        return jax.lax.axis_size(self.tensor_axes) if self.tensor_axes else 1
+
+    def _normalize(self, logits: Array, places: Array) -> tuple[Array, Array]:
+        """Each token's log-sum-exp and its label's logit, over the whole vocabulary.
+
+        `places` has each label's column, which is out of range if another device has it.
+        """
+        at_label = jnp.take_along_axis(logits, places[:, None], 1, mode="fill", fill_value=0)
+        own = jnp.stack([jax.nn.logsumexp(logits, -1), at_label[:, 0]])
         parts = self.teams.pool(own[None])
         if self.tensor_axes:
             parts = jax.lax.all_gather(parts, self.tensor_axes, tiled=True)
