@@ -1,9 +1,10 @@
-"""Compares the plan's estimate of a device's memory with XLA's peak, for `jobs/llama_8b.py`.
+"""Compares the plan's estimate of a device's memory with XLA's peak, for the large example jobs.
 
     python -m benchmarks.compiled_memory            # every case
     python -m benchmarks.compiled_memory H100       # those whose names contain this
 
 It needs the extras `tpu` and `cuda`, and no accelerator. A case takes up to a few minutes.
+Sizes are in GiB.
 """
 
 import argparse
@@ -12,7 +13,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-JOB = Path(__file__).parents[1] / "jobs" / "llama_8b.py"
+from benchmarks.contenders import header, row
+
+JOBS = Path(__file__).parents[1] / "jobs"
 H100 = [
     "~cluster.topology",
     "cluster.accelerator=gpu",
@@ -28,9 +31,11 @@ CASES = {
     "v5e, Muon": ["optimizer=muon"],
     "H100": H100,
     "H100, context=2, tensor=4": [*H100, "model_parallel.context=2", "model_parallel.tensor=4"],
+    "H100, Muon": [*H100, "optimizer=muon"],
     "H100, SOAP": [*H100, "optimizer=soap"],
     "H100, unscanned, 8 layers": [*UNSCANNED, "model.num_hidden_layers=8"],
     "H100, unscanned": UNSCANNED,
+    "H100, Mixtral": [],
 }
 
 
@@ -40,16 +45,19 @@ def main():
     only = parser.parse_args().only
     if not (cases := {name: CASES[name] for name in CASES if only in name}):
         parser.error(f"no case has '{only}' in its name: {'; '.join(CASES)}")
-    print("| Case | Estimate, GiB | XLA's peak, GiB | Difference |\n|---|---|---|---|", flush=True)
+    header("Case", "Estimate", "XLA's peak", "Difference", "Collectives", "The largest", "TFLOP")
     for name, overrides in cases.items():
-        command = [sys.executable, "-m", "raytrain", "plan", JOB, "--compile", "--json", *overrides]
+        job = JOBS / ("mixtral_8x7b.py" if "Mixtral" in name else "llama_8b.py")
+        command = [sys.executable, "-m", "raytrain", "plan", job, "--compile", "--json", *overrides]
         done = subprocess.run(command, stdout=subprocess.PIPE)
         if done.returncode:
             sys.exit(done.returncode)
         plan = json.loads(done.stdout)
         estimate, peak = plan["bytes_per_device"]["total"], plan["compiled"]["peak_bytes"]
-        cells = f"{estimate / 2**30:.2f} | {peak / 2**30:.2f} | {estimate / peak - 1:+.0%}"
-        print(f"| {name} | {cells} |", flush=True)
+        sent = (plan["compiled"][f"{kind}collective_bytes"] for kind in ("", "largest_"))
+        memory, sent = ([f"{size / 2**30:.2f}" for size in s] for s in ((estimate, peak), sent))
+        flops = f"{plan['compiled']['flops'] / 1e12:.1f}"
+        row(name, *memory, f"{estimate / peak - 1:+.0%}", *sent, flops)
 
 
 if __name__ == "__main__":

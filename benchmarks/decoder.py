@@ -40,7 +40,9 @@ def launch(checkout, folder, *overrides):
     """Train the benchmark's job with the raytrain of `checkout`. Returns its steps a second."""
     command = [sys.executable, "-m", "raytrain", "launch", JOB, "--local", f"job.root={folder}"]
     env = {**os.environ, "PYTHONPATH": str(checkout)}
-    done = subprocess.run([*command, *overrides], env=env, cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, *overrides], env=env, cwd=folder, capture_output=True, text=True
+    )
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return json.loads(Path(folder, "rate.json").read_text())

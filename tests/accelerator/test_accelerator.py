@@ -47,6 +47,12 @@ def test_attention_and_its_gradients_match_vanilla(kernels, note, mechanism, pla
     assert all(error < ATTENTION_TOLERANCE for error in result["errors"].values()), errors
 
 
+def test_experts_and_the_chunked_loss_match_the_cpu(accelerator, note):
+    error = accelerator.measure("decoder")["error"]
+    note(f"Error of the experts and the chunked loss: {error:.1%}")
+    assert error < ATTENTION_TOLERANCE
+
+
 def test_a_bfloat16_run_learns(first, note):
     losses = list(first["losses"].values())
     note(f"Loss over {STEPS} steps in bfloat16: {losses[0]:.3f} to {losses[-1]:.3f}")

@@ -62,13 +62,21 @@ def test_adapters_are_exported_alone(adapted, tmp_path, warnings):
     assert any("over quantised" in warning for warning in warnings)
 
 
-@pytest.mark.parametrize("way", ["checkpoint.load_path={}", "checkpoint.init={{'': {}}}"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "checkpoint.load_path={}",
+        pytest.param("checkpoint.init={{'': {}}}", marks=pytest.mark.external),
+    ],
+)
 def test_a_full_fine_tune_starts_with_the_adapters_merged(adapted, way):
     folder, source = adapted
     still = ["scheduler.learning_rate=0", "trainer.max_iter=1"]
     mesh = ["cluster.devices_per_host=4", "model_parallel.fsdp=2", "model_parallel.tensor=2"]
     start = way.format(source), *mesh * ("load_path" in way)
-    result = rt.launch(job(folder, way[11:15], *start, *still), local=True)
+    result = rt.launch(
+        job(folder, "init" if "init" in way else "loaded", *start, *still), local=True
+    )
     fields = {
         "lora_rank": 2,
         "lora_alpha": 6,

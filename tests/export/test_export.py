@@ -49,6 +49,8 @@ def tuned(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAYTRAIN_CACHE", str(folder / "cache"))
         run = Path(rt.launch(config, local=True).run_dir)
+        again = config.override("job.name=again")
+        rt.launch(again, local=True, resume=str(run / "checkpoints" / "2"))
         shutil.rmtree(base)
         yield run
 
@@ -62,6 +64,10 @@ def test_the_balancing_loss_is_trained_and_the_load_logged(tuned):
     assert last["loss"] == pytest.approx(last["cross_entropy"] + 0.1 * last["balancing_loss"])
     assert 0 <= last["expert_load_min"] < 1 < last["expert_load_max"] <= 2
     assert sorted(os.listdir(tuned / "checkpoints")) == ["2", "3"]
+
+
+def test_a_resumed_mixture_reaches_the_same_bits(tuned):
+    np.testing.assert_equal(rt.load_params(tuned.with_name("again")), rt.load_params(tuned))
 
 
 def test_a_step_alone_gives_a_folder_that_can_be_served(tuned, tmp_path):

@@ -10,6 +10,7 @@ from flax import nnx
 
 import raytrain as rt
 from raytrain.models.experts import tiles
+from raytrain.models.experts.routing import Routing
 from raytrain.optim.roles import Role
 from tests.models.helpers import (
     TOKENS,
@@ -69,8 +70,8 @@ expected = functools.cache(lambda: results(dense))
     [
         {},
         {"expert": 2, "tensor": 2},
-        pytest.param({"expert": 4}, marks=pytest.mark.slow),
-        pytest.param({"fsdp": 2, "context": 2}, marks=pytest.mark.slow),
+        pytest.param({"expert": 4}, marks=pytest.mark.external),
+        pytest.param({"fsdp": 2, "context": 2}, marks=pytest.mark.external),
     ],
 )
 def test_outputs_and_gradients_are_the_dense_layers_however_uneven_the_load(axes):
@@ -89,7 +90,7 @@ def test_the_rows_computed_follow_the_choices_and_not_the_experts(count):
     assert 1 <= trips * size / choices.size < 1.3
 
 
-@pytest.mark.slow
+@pytest.mark.external
 def test_a_scanned_decoders_loss_and_gradients_are_the_same_when_sharded():
     def results(**fields):
         model = tiny_llama(type="qwen3_moe", num_experts=4, scan_layers=True, **fields)
@@ -102,8 +103,6 @@ def test_a_scanned_decoders_loss_and_gradients_are_the_same_when_sharded():
 
 
 def test_the_balancing_loss_can_hold_each_layer_to_account():
-    from raytrain.models.experts.routing import Routing
-
     opposed = Routing(np.eye(2), np.eye(2))
     assert (opposed.balancing_loss(), opposed.balancing_loss(per_layer=True)) == (1, 2)
     assert opposed.load() == {"expert_load_max": 2, "expert_load_min": 0}

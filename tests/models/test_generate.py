@@ -50,7 +50,7 @@ def test_the_cache_changes_no_token_within_the_window_or_past_it():
     assert greedy[2] == [*likeliest[0, 2:], likeliest[1, -1]]
 
 
-@pytest.mark.slow
+@pytest.mark.external
 def test_a_sharded_mixture_generates_without_being_gathered(monkeypatch):
     model, mesh = tiny_llama(type="mixtral", scan_layers=True), mesh_of(expert=2, tensor=2)
     expected = rt.generate(model, PROMPTS[:3], 5, temperature=0)

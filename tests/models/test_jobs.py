@@ -11,7 +11,7 @@ JOBS = Path(__file__).parents[2] / "jobs"
 
 
 @pytest.mark.parametrize(
-    "job", ["gpt.py", "finetune.py", "chat.py", "llama_8b.py", "tiny_llama.yaml"]
+    "job", ["gpt.py", "finetune.py", "chat.py", "llama_8b.py", "mixtral_8x7b.py", "tiny_llama.yaml"]
 )
 def test_one_override_moves_training_and_validation_to_the_users_files(job):
     config = rt.load_config(JOBS / job, ["dataloader_train.source.paths=my books/*.txt"])

@@ -59,7 +59,7 @@ def test_chunks_give_the_defined_loss_and_gradients_on_any_mesh(axes, per_token)
     assert_close(actual, expected(per_token), 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.external
 def test_chunks_allow_second_derivatives_and_scaled_float16():
     def curvature(loss):
         gradient = jax.grad(lambda kernel: loss(FEATURES, kernel, BIAS, WEIGHTS))

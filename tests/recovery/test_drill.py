@@ -110,8 +110,9 @@ def test_ranks_that_each_read_the_clock_are_refused_and_do_not_hang(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.endurance
-def test_the_demo_comes_through_every_fault():
-    done = command("drill", JOBS / "gpt.py", "--json")
+@pytest.mark.parametrize("overrides", [[], ["model.type=mixtral", "model_parallel.expert=2"]])
+def test_the_demo_comes_through_every_fault(overrides):
+    done = command("drill", JOBS / "gpt.py", *overrides, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     rows = {row["fault"]: row for row in json.loads(done.stdout)["faults"]}
     assert {fault: row["verdict"] for fault, row in rows.items()} == {
