@@ -51,11 +51,11 @@ def build(
             case "adamw" | "lion" | "rmsprop" as name:
                 return getattr(standard, name)(config, rate, mask)
             case "adafactor" | "muon" as name:
-                return getattr(standard, name)(config, rate, mask, roles)
+                return getattr(standard, name)(config, rate, mask, roles, mesh)
             case "mars":
                 return mars(rate, **options, mask=mask)
             case "scion":
-                return scion(rate, **options, roles=roles)
+                return scion(rate, **options, roles=roles, mesh=mesh)
             case "soap":
                 return soap(rate, **options, mask=mask, roles=roles, mesh=mesh)
             case "kron":

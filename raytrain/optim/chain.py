@@ -100,7 +100,10 @@ def on_real_views(
             if not jnp.size(arrays[path]):
                 return Role("vector")
             own = role_of(roles, path, jnp.shape(arrays[path]))
-            return dataclasses.replace(own, stacked=own.stacked + jnp.iscomplexobj(arrays[path]))
+            if not jnp.iscomplexobj(arrays[path]):
+                return own
+            spec = None if own.spec is None else (None, *own.spec)
+            return dataclasses.replace(own, stacked=own.stacked + 1, spec=spec)
 
         return make(role)
 

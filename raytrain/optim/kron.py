@@ -10,7 +10,8 @@ import optax
 from raytrain.optim.chain import DType, Mask, descend
 from raytrain.optim.matrices import factors, lapack
 from raytrain.optim.matrices.factors import Factors
-from raytrain.optim.matrices.tiles import Tiles, Tiling, merge_axes
+from raytrain.optim.matrices.tiles import Tiles
+from raytrain.optim.matrices.tiling import Tiling, merge_axes
 from raytrain.optim.roles import Role, Roles, Shape, map_roles
 
 _DAMPING = 3.45e-4

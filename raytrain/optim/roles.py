@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
-import optax
+
+from raytrain.config.axes import Spec
 
 Shape = tuple[int, ...]
 Kind = Literal["matrix", "embedding", "head", "vector"]
@@ -27,6 +28,8 @@ class Role:
     inputs: int | None = None
     """How many axes after those are inputs. None is a tensor, such as a convolution's kernel:
     rules that need a matrix take its last axis as the output, and others keep its axes apart."""
+    spec: Spec | None = dataclasses.field(default=None, repr=False)
+    """How the parameter is sharded, if that is known. It changes where work is done, not what."""
 
     def layers(self, shape: Shape) -> int:
         """How many layers are stacked."""
@@ -81,32 +84,3 @@ def map_roles(fn: Callable[..., Any], roles: Roles | None, tree: Any, *rest: Any
         tree,
         *rest,
     )
-
-
-def per_layer(
-    tx: optax.GradientTransformation, roles: Roles | None
-) -> optax.GradientTransformation:
-    """Wrap `tx` so that it sees attention kernels as matrices, and stacked layers one by one."""
-    stacked = optax.GradientTransformation(jax.vmap(tx.init), jax.vmap(tx.update))  # type: ignore[arg-type]
-
-    def view(role: Role, x: jax.Array) -> jax.Array:
-        layers = (role.layers(x.shape),) if role.stacked else ()
-        return x.reshape(layers + role.axes(x.shape))
-
-    def label(role: Role, x: jax.Array) -> str:
-        return f"stacks_of_{role.layers(x.shape)}" if role.stacked else "single"
-
-    def partition(tree: Any) -> optax.GradientTransformation:
-        labels = map_roles(label, roles, tree)
-        rules = {name: tx if name == "single" else stacked for name in jax.tree.leaves(labels)}
-        return optax.partition(rules, lambda _: labels)
-
-    def init(params: Any) -> Any:
-        return partition(params).init(map_roles(view, roles, params))
-
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        views = (map_roles(view, roles, grads), state, map_roles(view, roles, params))
-        updates, state = partition(grads).update(*views)
-        return jax.tree.map(lambda u, g: u.reshape(g.shape), updates, grads), state
-
-    return optax.GradientTransformation(init, update)

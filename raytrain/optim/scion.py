@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from raytrain.optim.chain import descend
+from raytrain.optim.matrices.whole import Team, map_matrices
 from raytrain.optim.roles import Role, Roles, map_roles
 
 _A, _B, _C = 3.4445, -4.775, 2.0315
@@ -19,9 +20,9 @@ class ScionState(NamedTuple):
     mu: optax.Updates
 
 
-def _iterate(x: jax.Array, steps: int) -> jax.Array:
+def _iterate(x: jax.Array, steps: int, team: Team) -> jax.Array:
     """Newton-Schulz steps on a wide matrix, multiplied together at the size of its short side."""
-    gram = x @ x.mT
+    gram = team.total(x @ x.mT)
     product = None
     for step in range(steps):
         factor = _A * jnp.eye(gram.shape[-1], dtype=x.dtype) + _B * gram + _C * gram @ gram
@@ -31,16 +32,20 @@ def _iterate(x: jax.Array, steps: int) -> jax.Array:
     return x if product is None else product @ x
 
 
-def orthogonalize(x: jax.Array, steps: int, epsilon: float) -> jax.Array:
-    """Brings the singular values of each matrix in a stack near 1, by Muon's iteration."""
-    rows, columns = x.shape[-2:]
-    if rows > columns:
-        return orthogonalize(x.mT, steps, epsilon).mT
-    x = x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + epsilon)
+def orthogonalize(x: jax.Array, steps: int, epsilon: float, team: Team | None = None) -> jax.Array:
+    """Brings the singular values of each matrix in a stack near 1, by Muon's iteration.
+
+    With a `team`, `x` has this device's columns of wide matrices.
+    """
+    if team is None:
+        if x.shape[-2] > x.shape[-1]:
+            return orthogonalize(x.mT, steps, epsilon).mT
+        team = Team(x.shape[-1])
+    x = x / (jnp.sqrt(team.inner(x, x)) + epsilon)
     # Staying on the short side takes fewer operations once the other is half as long again.
-    stride = _STEPS_PER_GRAM if columns > 1.5 * rows else 1
-    x = jax.lax.fori_loop(0, steps // stride, lambda _, x: _iterate(x, stride), x)
-    return _iterate(x, steps % stride) if steps % stride else x
+    stride = _STEPS_PER_GRAM if team.columns > 1.5 * x.shape[-2] else 1
+    x = jax.lax.fori_loop(0, steps // stride, lambda _, x: _iterate(x, stride, team), x)
+    return _iterate(x, steps % stride, team) if steps % stride else x
 
 
 def scion(
@@ -55,6 +60,7 @@ def scion(
     sign_radius: float = 3000.0,
     max_grad_norm: float | None = None,
     roles: Roles | None = None,
+    mesh: jax.sharding.Mesh | None = None,
 ) -> optax.GradientTransformation:
     """Scion. `ScionConfig` explains the options."""
 
@@ -62,21 +68,23 @@ def scion(
         beta = beta1 if role.kind in ("embedding", "head") else momentum
         return beta * mu + (1 - beta) * grad
 
+    def spectral(x: jax.Array, team: Team) -> jax.Array:
+        return orthogonalize(x, backend_steps, epsilon, team)
+
     def edge(role: Role, mu: jax.Array) -> jax.Array:
+        """A hidden matrix comes orthogonalised."""
         flat = role.flat(mu.shape)
         if role.kind in ("embedding", "head"):
             width = flat[-1] if role.kind == "embedding" else flat[0]
             return sign_radius / width * jnp.sign(mu)
-        x = mu.reshape(role.layers(mu.shape), *flat)
-        if len(flat) == 1:
-            x = x / (jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True)) + epsilon)
-        else:
-            x = math.sqrt(flat[1] / flat[0]) * orthogonalize(x, backend_steps, epsilon)
-        return spectral_radius * x.reshape(mu.shape)
+        if len(flat) == 2:
+            return spectral_radius * math.sqrt(flat[1] / flat[0]) * mu
+        mean_square = jnp.mean(mu**2, tuple(range(role.stacked, mu.ndim)), keepdims=True)
+        return spectral_radius * mu / (jnp.sqrt(mean_square) + epsilon)
 
     def update(grads: Any, state: ScionState, params: Any = None) -> tuple[Any, ScionState]:
         mu = map_roles(average, roles, grads, state.mu)
-        return map_roles(edge, roles, mu), ScionState(mu)
+        return map_roles(edge, roles, map_matrices(spectral, mu, roles, mesh)), ScionState(mu)
 
     rule = optax.GradientTransformation(lambda p: ScionState(optax.tree.zeros_like(p)), update)
     shrink = 0.0 if unconstrained else 1.0

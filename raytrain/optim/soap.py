@@ -9,7 +9,8 @@ import optax
 from raytrain.optim.chain import DType, Mask, descend
 from raytrain.optim.matrices import lapack
 from raytrain.optim.matrices.factors import gram, multiply
-from raytrain.optim.matrices.tiles import Tiles, Tiling, merge_axes
+from raytrain.optim.matrices.tiles import Tiles
+from raytrain.optim.matrices.tiling import Tiling, merge_axes
 from raytrain.optim.roles import Role, Roles, Shape
 
 # Eigenvalues below this share of the largest are float32's rounding error. So are the vectors that

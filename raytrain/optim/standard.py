@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 from optax import GradientTransformation
 
 from raytrain.optim.chain import Mask, clip, decay, descend, in_float32
-from raytrain.optim.roles import Role, Roles, map_roles, per_layer
+from raytrain.optim.muon import orthogonalized_momentum
+from raytrain.optim.per_layer import per_layer
+from raytrain.optim.roles import Role, Roles, map_roles
 
 if TYPE_CHECKING:
     from raytrain.config import optimizers as configs
@@ -46,7 +49,7 @@ def rmsprop(c: configs.RMSPropConfig, rate: Rate, mask: Mask) -> GradientTransfo
 
 
 def adafactor(
-    c: configs.AdafactorConfig, rate: Rate, mask: Mask, roles: Roles
+    c: configs.AdafactorConfig, rate: Rate, mask: Mask, roles: Roles, mesh: Mesh | None = None
 ) -> GradientTransformation:
     """`optax.adafactor`, with its factors and RMS values taken layer by layer."""
 
@@ -62,7 +65,7 @@ def adafactor(
         steps.append(optax.scale_by_param_block_rms())
     return in_float32(
         clip(c.max_grad_norm),
-        per_layer(optax.chain(*steps), roles),
+        per_layer(optax.chain(*steps), roles, mesh),
         optax.scale_by_learning_rate(rate, flip_sign=False),
         optax.identity()
         if c.momentum is None
@@ -72,25 +75,10 @@ def adafactor(
     )
 
 
-def muon(c: configs.MuonConfig, rate: Rate, mask: Mask, roles: Roles) -> GradientTransformation:
-    """`optax.contrib.muon`, routed by role, with the decay mask covering Adam's parameters too."""
-
-    def axes(role: Role, x: jax.Array) -> optax.contrib.MuonDimensionNumbers:
-        split = role.stacked + role.inputs if role.inputs else x.ndim - 1
-        inputs, outputs = range(role.stacked, split), range(split, x.ndim)
-        return optax.contrib.MuonDimensionNumbers(tuple(inputs), tuple(outputs))
-
-    def orthogonalize(roles: Roles) -> GradientTransformation:
-        return optax.contrib.scale_by_muon(
-            c.ns_coeffs,
-            c.ns_steps,
-            c.beta,
-            c.eps,
-            c.mu_dtype,
-            nesterov=c.nesterov,
-            adaptive=c.adaptive,
-            weight_dimension_numbers=lambda tree: map_roles(axes, roles, tree),
-        )
+def muon(
+    c: configs.MuonConfig, rate: Rate, mask: Mask, roles: Roles, mesh: Mesh | None = None
+) -> GradientTransformation:
+    """Muon, routed by role, with the decay mask covering Adam's parameters too."""
 
     def label(role: Role, _: jax.Array) -> str:
         return "muon" if role.kind == "matrix" else "adam"
@@ -100,10 +88,7 @@ def muon(c: configs.MuonConfig, rate: Rate, mask: Mask, roles: Roles) -> Gradien
         return update * math.sqrt(max(1, outputs / inputs))
 
     matrices = optax.chain(
-        # Optax sums the dual norm over a whole array, which would couple stacked layers.
-        per_layer(orthogonalize(lambda path, shape: Role("matrix")), roles)
-        if c.adaptive
-        else orthogonalize(roles),
+        orthogonalized_momentum(c, roles, mesh),
         optax.stateless(lambda updates, _: map_roles(scale_by_shape, roles, updates)),
         decay(c.weight_decay, mask),
     )

@@ -9,7 +9,8 @@ import optax
 from raytrain.optim.chain import DType, Mask, descend
 from raytrain.optim.matrices import factors
 from raytrain.optim.matrices.factors import Factors
-from raytrain.optim.matrices.tiles import Tiles, Tiling, squarest
+from raytrain.optim.matrices.tiles import Tiles
+from raytrain.optim.matrices.tiling import Tiling, squarest
 from raytrain.optim.roles import Role, Roles, Shape, map_roles
 
 _RATE_FLOOR = 0.4

@@ -6,7 +6,7 @@ import pytest
 
 import raytrain as rt
 from raytrain.config.optimizers import OPTIMIZERS
-from raytrain.optim.matrices.tiles import Tiling, merge_axes, squarest
+from raytrain.optim.matrices.tiling import Tiling, merge_axes, squarest
 from raytrain.optim.roles import Role
 from tests.optim.support import assert_close, normal, updates_of
 

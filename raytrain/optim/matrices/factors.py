@@ -52,8 +52,7 @@ def limit_rms(x: jax.Array) -> jax.Array:
 
 def unit_norm(role: Role, x: jax.Array) -> jax.Array:
     """Scales each of the layers in `x` to norm 1."""
-    rows = x.reshape(role.layers(x.shape), -1)
-    return (rows / (jnp.linalg.norm(rows, axis=1, keepdims=True) + TINY)).reshape(x.shape)
+    return x / (jnp.sqrt(jnp.sum(x * x, range(role.stacked, x.ndim), keepdims=True)) + TINY)
 
 
 def spectral_norm(a: jax.Array) -> jax.Array:

@@ -1,137 +1,36 @@
-"""Cuts parameters into equal tiles, and runs a rule for one tile on all of them, over the mesh."""
+"""Runs a rule for one tile on all the tiles of a tree of parameters, over the mesh."""
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from raytrain import paths
+from raytrain.optim.matrices import exchange, routes
+from raytrain.optim.matrices.exchange import Axes, Sizes
+from raytrain.optim.matrices.routes import Route
+from raytrain.optim.matrices.tiling import Tiling
 from raytrain.optim.roles import Role, Roles, Shape, path_of, role_of
 
 # Stacks of like tiles share one copy of the rule in the program, which compiles much faster.
 # Joining them copies them, so it stops at this many elements a device.
 _JOIN_LIMIT = 2**22
-# Tiles larger than this are split among devices when there are too few to go round.
+# The compiler splits an unstacked weight that is a single tile larger than the first of these, or
+# that has fewer tiles than there are devices, each larger than the second.
 _LARGE_TILE = 2**22
+_HUGE_TILE = 2**26
 
-
-def merge_axes(shape: Shape, target: int) -> Shape:
-    """Joins adjacent axes from the left while they fit in `target`, but never below two axes."""
-    sizes, axis = list(shape), 0
-    while len(sizes) > 2 and axis + 1 < len(sizes):
-        left, right = sizes[axis : axis + 2]
-        if left * right <= target or 1 in (left, right):
-            sizes[axis : axis + 2] = [left * right]
-        else:
-            axis += 1
-    return tuple(sizes)
-
-
-def squarest(shape: Shape) -> Shape:
-    """The squarest matrix that splitting `shape` between two axes gives."""
-    splits = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(1, len(shape))]
-    return min(splits, key=max, default=shape)
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    """How one parameter is tiled.
-
-    What is left at the end of an axis becomes smaller tiles in a stack of their own. Padding them
-    would give the preconditioners directions that never see a gradient.
-    """
-
-    layers: int
-    shape: Shape
-    """The shape of one layer."""
-    dense: tuple[bool, ...]
-    """The axes that get a full matrix as their factor. Only these are cut."""
-    block: int | None
-
-    def _runs(self, axis: int) -> list[tuple[int, int, int]]:
-        """The runs of equal tiles along an axis, as (start, tiles, size)."""
-        length = self.shape[axis]
-        if not self.dense[axis] or self.block is None or length <= self.block:
-            return [(0, 1, length)]
-        whole, rest = divmod(length, self.block)
-        return [(0, whole, self.block)] + [(length - rest, 1, rest)] * bool(rest)
-
-    def _regions(self) -> list[tuple[Shape, ...]]:
-        """For each stack: its starts, tile counts and tile sizes, by axis."""
-        runs = itertools.product(*map(self._runs, range(len(self.shape))))
-        return [tuple(zip(*region, strict=True)) for region in runs]
-
-    def stacks(self) -> list[Shape]:
-        """The shape of each stack, tiles first."""
-        return [(self.layers * math.prod(counts), *sizes) for _, counts, sizes in self._regions()]
-
-    def split(self, x: jax.Array) -> list[jax.Array]:
-        """The stacks of `x`."""
-        x = x.reshape(self.layers, *self.shape)
-        rank = len(self.shape)
-        stacks = []
-        for (starts, counts, sizes), shape in zip(self._regions(), self.stacks(), strict=True):
-            window = (slice(a, a + n * s) for a, n, s in zip(starts, counts, sizes, strict=True))
-            grid = x[:, *window].reshape(self.layers, *_interleave(counts, sizes))
-            grid = grid.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2))
-            stacks.append(grid.reshape(shape))
-        return stacks
-
-    def join(self, stacks: Sequence[jax.Array]) -> jax.Array:
-        """The inverse of `split`, in the shape (layers, *shape)."""
-        rank = len(self.shape)
-        order = _interleave(range(1, rank + 1), range(rank + 1, 2 * rank + 1))
-        parts = []
-        for (_, counts, sizes), stack in zip(self._regions(), stacks, strict=True):
-            grid = stack.reshape(self.layers, *counts, *sizes).transpose(0, *order)
-            lengths = (n * size for n, size in zip(counts, sizes, strict=True))
-            parts.append(grid.reshape(self.layers, *lengths))
-        for axis in reversed(range(rank)):
-            n = len(self._runs(axis))
-            parts = [jnp.concatenate(parts[i : i + n], axis + 1) for i in range(0, len(parts), n)]
-        return parts[0]
-
-
-def _interleave(first: Sequence[int], second: Sequence[int]) -> list[int]:
-    return [item for pair in zip(first, second, strict=True) for item in pair]
-
-
-def _subsets(mesh: Mesh) -> dict[tuple[str, ...], int]:
-    """Each choice of mesh axes, with the number of devices that it spans."""
-    names = [name for name, size in mesh.shape.items() if size > 1]
-    choices = (c for n in range(len(names) + 1) for c in itertools.combinations(names, n))
-    return {choice: math.prod(mesh.shape[name] for name in choice) for choice in choices}
-
-
-def stack_sharding(shape: Shape, mesh: Mesh, inner_axes: Collection[str]) -> NamedSharding:
-    """Where to keep the state of a stack of tiles.
-
-    The stack is split over as many devices as divide it. Those of `inner_axes` that are left over
-    split each tile.
-    """
-    subsets = _subsets(mesh)
-    spec: list[tuple[str, ...]] = []
-    for size in shape:
-        free = set(inner_axes if spec else mesh.axis_names).difference(*spec)
-        fitting = [axes for axes, n in subsets.items() if size % n == 0 and free.issuperset(axes)]
-        spec.append(max(fitting, key=subsets.__getitem__))
-    return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
-
-
-class _Placement(NamedTuple):
-    axes: tuple[str, ...] | None
-    """The mesh axes that share out whole tiles. None leaves the layout to the compiler."""
-    devices: int
-    batch: int | None
-    """How many tiles a device works on at once. None is all of them."""
+Rule = Callable[..., tuple[jax.Array, Any]]
+"""`rule(tile id, tile state, *tiles of trees) -> (tile update, tile state)`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,71 +59,125 @@ class Tiles:
         tilings = self._tilings(params).items()
         return paths.nest({p: tuple(stack(s, t.dense) for s in t.stacks()) for p, t in tilings})
 
-    def update(
-        self, rule: Callable[..., tuple[jax.Array, Any]], state: dict[str, Any], *trees: Any
-    ) -> tuple[Any, dict[str, Any]]:
-        """Calls `rule(tile id, tile state, *tiles of trees) -> (tile update, tile state)`."""
+    def update(self, rule: Rule, state: dict[str, Any], *trees: Any) -> tuple[Any, dict[str, Any]]:
+        """Calls `rule` on every tile. Gives the tree of updates, and the next state."""
         tilings, states = self._tilings(trees[0]), paths.flatten(state)
-        leaves = zip(*map(jax.tree.leaves, trees), strict=True)
+        arrays = dict(zip(tilings, zip(*map(jax.tree.leaves, trees), strict=True), strict=True))
+        sizes = exchange.sizes_of(self.mesh)
+        shared = [path for path, tiling in tilings.items() if _is_shared_out(tiling, sizes)]
+
+        def run(chosen: list[str], sizes: Sizes) -> dict[str, Any]:
+            plan, inputs = {}, {path: (arrays[path], states[path]) for path in chosen}
+            for path in chosen:
+                shape = arrays[path][0].shape
+                plan[path] = Route(tilings[path], shape, self._splits(path, shape, sizes), sizes)
+            local = functools.partial(self._update_shards, rule, plan, inputs)
+            if not sizes or not chosen:
+                return local(inputs)
+
+            def kept(x: jax.Array) -> Any:
+                return exchange.spec_of(routes.stack_splits(x.shape, sizes))
+
+            specs = {
+                path: (exchange.spec_of(route.splits), jax.tree.map(kept, states[path]))
+                for path, route in plan.items()
+            }
+            return jax.shard_map(
+                local, mesh=self.mesh, in_specs=(specs,), out_specs=specs, check_vma=False
+            )(inputs)
+
+        done = run(shared, sizes) | run([path for path in tilings if path not in shared], {})
+        updates = jax.tree.unflatten(jax.tree.structure(trees[0]), [done[p][0] for p in tilings])
+        return updates, paths.nest(states | {path: done[path][1] for path in tilings})
+
+    def _splits(self, path: str, shape: Shape, sizes: Sizes) -> tuple[Axes, ...]:
+        """How a weight is sharded. If its role does not say, along its longest dimension."""
+        if (spec := role_of(self.roles, path, shape).spec) is not None:
+            return exchange.splits_of(spec, len(shape), sizes)
+        among = [name for name in sizes if name not in ("data", "context")]
+        return tuple(
+            routes.dividing(length, sizes, among) if dim == shape.index(max(shape)) else ()
+            for dim, length in enumerate(shape)
+        )
+
+    def _update_shards(
+        self, rule: Rule, plan: dict[str, Route], whole: dict[str, Any], shards: dict[str, Any]
+    ) -> dict[str, Any]:
+        """One device's work. `shards` has its part of the (arrays, state) in `whole`, by path."""
         groups: dict[Any, list[dict[Any, Any]]] = collections.defaultdict(lambda: [{}])
-        for (path, tiling), arrays in zip(tilings.items(), leaves, strict=True):
-            for index, stacks in enumerate(zip(*map(tiling.split, arrays), strict=True)):
+        trades = {}
+        for path, route in plan.items():
+            arrays, state = shards[path]
+            for index, stacks in enumerate(zip(*map(route.send, arrays), strict=True)):
+                owners, count = route.owners[index], route.tiling.stacks()[index][0]
                 first = np.uint32(zlib.crc32(f"{path}:{index}".encode()))
-                ids = first + np.arange(len(stacks[0]), dtype=np.uint32)
-                place = self._place(stacks[0].shape, tiling.layers)
-                jobs = groups[place, stacks[0].shape[1:], stacks[0].dtype, tiling.dense]
+                ids = owners.of_stack(()).send(first + jnp.arange(count, dtype=np.uint32))
+                trade = jax.tree.map(lambda x, o=owners: o.of_state(x.shape), whole[path][1][index])
+                trades[path, index] = trade
+                own = jax.tree.map(lambda t, x: t.send(x), trade, state[index])
+                batch = self._batch(stacks[0].shape, route.tiling.layers)
+                jobs = groups[batch, stacks[0].shape[1:], stacks[0].dtype, route.tiling.dense]
                 joined = stacks[0].size + sum(job[-1].size for job in jobs[-1].values())
-                if jobs[-1] and (place.batch or joined > _JOIN_LIMIT * place.devices):
+                if jobs[-1] and (batch or joined > _JOIN_LIMIT):
                     jobs.append({})
-                jobs[-1][path, index] = (ids, states[path][index], *stacks)
+                jobs[-1][path, index] = (ids, own, *stacks)
 
         done: dict[Any, Any] = {}
-        for (place, *_), jobs in groups.items():
+        for (batch, *_), jobs in groups.items():
             for job in jobs:
-                done.update(zip(job, self._run(rule, list(job.values()), place), strict=True))
+                done.update(zip(job, _run(rule, list(job.values()), batch), strict=True))
 
-        updates = []
-        for (path, tiling), like in zip(tilings.items(), jax.tree.leaves(trees[0]), strict=True):
-            results = [done[path, index] for index in range(len(states[path]))]
-            stacks, states[path] = zip(*results, strict=True)
-            updates.append(tiling.join(stacks).reshape(like.shape))
-        return jax.tree.unflatten(jax.tree.structure(trees[0]), updates), paths.nest(states)
+        results = {}
+        for path, route in plan.items():
+            keys = [(path, index) for index in range(len(route.owners))]
+            stacks, new = zip(*(done[key] for key in keys), strict=True)
+            back = tuple(trades[key] for key in keys)
+            old = tuple(shards[path][1])
+            new = jax.tree.map(lambda t, x, like: t.take_back(x, len(like)), back, new, old)
+            results[path] = route.take_back(stacks), new
+        return results
 
-    def _place(self, shape: Shape, layers: int) -> _Placement:
-        count, axes, devices = shape[0], None, 1
-        mesh = self.mesh
-        if mesh and mesh.size > 1 and (count >= mesh.size or math.prod(shape[1:]) <= _LARGE_TILE):
-            choices = _subsets(mesh).items()
-            axes, devices = min(choices, key=lambda choice: (-(-count // choice[1]), choice[1]))
-        if self.layers_at_once is None or layers <= self.layers_at_once:
-            return _Placement(axes, devices, None)
-        return _Placement(axes, devices, -(-count * self.layers_at_once // (layers * devices)))
+    def _batch(self, shape: Shape, layers: int) -> int | None:
+        """How many of a device's tiles it works on at once. None is all of them."""
+        count = shape[0]
+        most = max(1, exchange.ELEMENTS_AT_ONCE // math.prod(shape[1:]))
+        if self.layers_at_once:
+            most = min(most, -(-count * self.layers_at_once // layers))
+        if count <= most:
+            return None
+        # A batch that divides the stack needs no second copy of the rule for a remainder.
+        return next((n for n in range(most, most // 2, -1) if count % n == 0), most)
 
-    def _run(self, rule: Callable[..., Any], stacks: list[Any], place: _Placement) -> list[Any]:
-        """Maps `rule` over several stacks of arguments, as one."""
 
-        def local(stacks: list[Any]) -> list[Any]:
-            joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *stacks)
-            if place.batch:
-                results = jax.lax.map(lambda args: rule(*args), joined, batch_size=place.batch)
-            else:
-                results = jax.vmap(rule)(*joined)
-            ends = itertools.accumulate((len(stack[0]) for stack in stacks), initial=0)
-            return [_rows(results, start, end) for start, end in itertools.pairwise(ends)]
+def _is_shared_out(tiling: Tiling, sizes: Sizes) -> bool:
+    """Whether devices take whole tiles of a weight, rather than the compiler splitting each."""
+    count, *tile = tiling.stacks()[0]
+    if tiling.layers > 1 or count >= exchange.ways(sizes, sizes):
+        return True
+    return math.prod(tile) <= (_LARGE_TILE if len(tiling.stacks()) == count == 1 else _HUGE_TILE)
 
-        if place.axes is None:
-            return local(stacks)
 
-        def pad(x: jax.Array) -> jax.Array:
-            return jnp.pad(x, [(0, -len(x) % place.devices)] + [(0, 0)] * (x.ndim - 1))
+def _run(rule: Rule, stacks: list[Any], batch: int | None) -> list[Any]:
+    """Maps `rule` over several stacks of arguments, as one."""
+    joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *stacks)
+    results = _in_batches(rule, joined, batch) if batch else jax.vmap(rule)(*joined)
+    ends = itertools.accumulate((len(stack[0]) for stack in stacks), initial=0)
+    return [_rows(results, start, end) for start, end in itertools.pairwise(ends)]
 
-        # A device that is left short works on tiles of zeros, whose results are dropped.
-        spec = PartitionSpec(place.axes or None)
-        spread = jax.shard_map(
-            local, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
-        )
-        results = spread(jax.tree.map(pad, stacks))
-        return [_rows(r, 0, len(stack[0])) for r, stack in zip(results, stacks, strict=True)]
+
+def _in_batches(rule: Rule, arguments: Any, batch: int) -> Any:
+    """Each batch's results overwrite its state and its last argument, so nothing is held twice."""
+    ids, state, *others, last = arguments
+
+    def replace(carry: Any, start: Any, count: int) -> Any:
+        given = (ids, carry[1], *others, carry[0])
+        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), given)
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(lambda x, y: put(x, y.astype(x.dtype)), carry, jax.vmap(rule)(*part))
+
+    rounds, rest = divmod(len(ids), batch)
+    carry = jax.lax.fori_loop(0, rounds, lambda i, c: replace(c, i * batch, batch), (last, state))
+    return replace(carry, rounds * batch, rest) if rest else carry
 
 
 def _rows(tree: Any, start: int, end: int) -> Any:

@@ -1,7 +1,8 @@
 """A job's optimizer and schedule, fitted to its model and mesh."""
 
+import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,8 @@ from raytrain.config.scheduler import SchedulerConfig
 from raytrain.distributed.shards import by_path
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.optim.build import PATTERN_FIELDS
-from raytrain.optim.matrices.tiles import stack_sharding
+from raytrain.optim.matrices.routes import stack_sharding
+from raytrain.optim.per_layer import STACKS, layers_sharding
 from raytrain.optim.roles import Role
 from raytrain.optim.schedules import build_schedule
 from raytrain.trainer.model.param_roles import model_roles
@@ -66,6 +68,9 @@ class Optimizer:
     outside the optimizer's state, and a checkpoint can give one without the other.
     """
 
+    _orders: Mapping[str, Sequence[int]] = {}
+    """For the weights that the rules see transposed, the order of their axes."""
+
     def __init__(
         self,
         config: Config,
@@ -82,13 +87,24 @@ class Optimizer:
         self._params, self._mesh, self._seed = params, mesh, config.trainer.seed
         if isinstance(self._config, OptimizerConfig):
             scanned = getattr(self._config, "scanned_layers", None) or ()
-            self._roles = self._find_roles(abstract_model, scanned)
+            self._roles = self._with_specs(self._find_roles(abstract_model, scanned))
             own = [*paths.flatten(params), *self._roles]
             known = {path: (aliases or {}).get(path, [path]) for path in own}
             self._config = _resolve_patterns(self._config, known)
 
     def _find_roles(self, abstract_model: Any, scanned: Collection[str]) -> dict[str, Role]:
         return model_roles(abstract_model, scanned)
+
+    def _with_specs(self, roles: dict[str, Role]) -> dict[str, Role]:
+        """The roles with their weights' shardings, by which the matrix rules divide their work."""
+        roles = dict(roles)
+        for path, weight in paths.flatten(self._params).items():
+            sharding = getattr(weight, "sharding", None)
+            if path in roles and isinstance(sharding, NamedSharding):
+                spec = (*sharding.spec, *[None] * weight.ndim)
+                order = self._orders.get(path, range(weight.ndim))
+                roles[path] = dataclasses.replace(roles[path], spec=tuple(spec[i] for i in order))
+        return roles
 
     def init(self, params: Any) -> optax.OptState:
         """The state before the first update."""
@@ -145,9 +161,16 @@ class Optimizer:
 
     def state_sharding(self, path: str, leaf: jax.ShapeDtypeStruct) -> NamedSharding | None:
         """The sharding of a leaf of the state, or None to shard it like its parameter."""
-        if "per_tile" not in path.split("/"):
-            return None
-        return stack_sharding(leaf.shape, self._mesh, ("fsdp", "expert", "tensor"))
+        names = path.split("/")
+        if "per_tile" in names:
+            return stack_sharding(leaf.shape, self._mesh)
+        if isinstance(self._config, OptimizerConfig) and any(n.startswith(STACKS) for n in names):
+            weights = paths.flatten(self._params)
+            for start in range(len(names)):
+                if (own := "/".join(names[start:])) in weights and own in self._roles:
+                    role, shape = self._roles[own], weights[own].shape
+                    return layers_sharding(role, shape, leaf.shape, self._mesh)
+        return None
 
     @functools.cached_property
     def _trial(self) -> Trial | None:
