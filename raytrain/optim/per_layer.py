@@ -55,13 +55,18 @@ def per_layer(
 
 
 def layers_sharding(role: Role, shape: Shape, state: Shape, mesh: Mesh) -> NamedSharding | None:
-    """Where to keep an array of the state, if it is a weight's with its stacked axes merged."""
-    merged = (role.layers(shape), *shape[role.stacked :])
-    if role.stacked < 2 or role.spec is None or state != merged:
+    """Where to keep an array of the state of a weight that has several stacked axes.
+
+    None leaves the choice to the caller.
+    """
+    if role.stacked < 2 or role.spec is None:
         return None
     sizes = sizes_of(mesh)
     splits = _mergeable_splits(role, shape, sizes) or splits_of(role.spec, len(shape), sizes)
-    return NamedSharding(mesh, spec_of([splits[0], *splits[role.stacked :]]))
+    if state == (role.layers(shape), *shape[role.stacked :]):
+        return NamedSharding(mesh, spec_of([splits[0], *splits[role.stacked :]]))
+    is_vectors = len(state) == 2 and state[0] == role.layers(shape)
+    return NamedSharding(mesh, spec_of(splits[:1])) if is_vectors else None
 
 
 def _view_shape(role: Role, shape: Shape) -> Shape:

@@ -35,22 +35,24 @@ CASES = {
     "white_kron": (rt.WhiteKronConfig(block_size=4, dtype="float32"), 0.15),
     "white_kron_skew": (rt.WhiteKronConfig(block_size=4, dtype="float32", variant="skew"), 0.15),
 }
-TILED = ["kron", "soap", "white_kron"]
 EVERY = [name if name == "adamw" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-MESHES = {"single": (1, 1, 1), "sharded": (1, 2, 2), "three": (3, 1, 1)}
+MESHES = {"single": (1, 1, 1), "sharded": (1, 2, 2)}
 TOKENS = np.arange(16)
 STEPS = 6
 
 
 class Model(nnx.Module):
-    """An embedding, two stacked attention-like layers, a head with a short tile, and a scalar."""
+    """An embedding, two stacked attention-like layers, a head, and a scalar.
+
+    The head has a short tile, and three whole ones, which leave one of four devices without.
+    """
 
     def __init__(self, rngs):
         self.embed = nnx.Embed(16, 4, rngs=rngs)
         self.layers = nnx.vmap(lambda key: nnx.LinearGeneral(4, (2, 2), rngs=nnx.Rngs(key)))(
             jax.random.split(rngs.params())
         )
-        self.head = nnx.Linear(4, 7, use_bias=False, rngs=rngs)
+        self.head = nnx.Linear(4, 15, use_bias=False, rngs=rngs)
         self.gain = nnx.Param(jnp.ones(()))
 
 
@@ -168,13 +170,6 @@ def test_resumes_exactly_and_on_another_mesh(name, tmp_path):
         )
     jax.tree.map(np.testing.assert_array_equal, same, expected)
     assert_close(other["params"], expected["params"], 1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", TILED)
-def test_devices_need_not_divide_the_tiles(name):
-    three, whole = (trainer(name, layout).run(0, STEPS)[0] for layout in ("three", "single"))
-    assert_close(*jax.device_get((three["params"], whole["params"])), 1e-3)
 
 
 @pytest.mark.parametrize("name", EVERY)

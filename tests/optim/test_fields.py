@@ -1,5 +1,7 @@
 """Masks, tiles, stacks, storage types and the other fields that no rule test covers."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import raytrain as rt
 from raytrain.config.optimizers import OPTIMIZERS
 from raytrain.optim.matrices.tiling import Tiling, merge_axes, squarest
 from raytrain.optim.roles import Role
+from tests.optim.state_listing import listing
 from tests.optim.support import assert_close, normal, updates_of
 
 slow = pytest.mark.slow
@@ -189,3 +192,7 @@ def test_tiling_loses_nothing():
     x = normal(0, 2, 5, 3, 7)
     assert tiling.stacks() == [(12, 2, 3, 2), (4, 2, 3, 1), (6, 1, 3, 2), (2, 1, 3, 1)]
     np.testing.assert_array_equal(jax.jit(lambda x: tiling.join(tiling.split(x)))(x), x)
+
+
+def test_states_have_the_form_in_which_the_release_stored_them():
+    assert list(listing()) == Path(__file__).with_name("states-0.1.0.txt").read_text().splitlines()

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from raytrain.config.axes import Spec, axis_names
+from raytrain.optim.roles import Spec
 
 Axes = tuple[str, ...]
 """Mesh axes, the slowest first."""
@@ -37,10 +37,11 @@ def ways(sizes: Sizes, axes: Iterable[str]) -> int:
     return math.prod(sizes[name] for name in axes)
 
 
-def splits_of(spec: Spec | PartitionSpec, ndim: int, sizes: Sizes) -> tuple[Axes, ...]:
+def splits_of(spec: Spec, ndim: int, sizes: Sizes) -> tuple[Axes, ...]:
     """The axes that split each dimension of an array."""
-    entries = (*spec, *[None] * (ndim - len(spec)))
-    return tuple(tuple(name for name in axis_names(each) if name in sizes) for each in entries)
+    entries = [(each,) if isinstance(each, str) else each or () for each in spec]
+    entries += [()] * (ndim - len(entries))
+    return tuple(tuple(name for name in each if name in sizes) for each in entries)
 
 
 def spec_of(splits: Iterable[Axes]) -> PartitionSpec:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -68,7 +68,7 @@ class Optimizer:
     outside the optimizer's state, and a checkpoint can give one without the other.
     """
 
-    _orders: Mapping[str, Sequence[int]] = {}
+    _orders: dict[str, Any] = {}  # noqa: RUF012
     """For the weights that the rules see transposed, the order of their axes."""
 
     def __init__(
