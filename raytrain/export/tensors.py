@@ -11,7 +11,7 @@ from raytrain.checkpoint.lazy_weights import Index, LazyWeight
 from raytrain.export.safetensors_files import Tensor
 from raytrain.models import graph, hf_names
 from raytrain.models.decoder.models import Decoder
-from raytrain.models.lora import FrozenLinear
+from raytrain.models.lora import FrozenLinear, kernel_parts, merge_kernel, stacked_shape
 
 Weights = Mapping[str, Any]
 """Arrays or `LazyWeight`s, by path."""
@@ -54,17 +54,18 @@ def _merged(model: Any, weights: Weights) -> dict[str, Any]:
     """The weights with a plain kernel in place of each frozen layer's arrays."""
     weights = dict(weights)
     for start, layer in frozen_layers(model).items():
-        parts = {name: weights.pop(start + name) for name in layer.kernel_parts}
+        parts = {name: weights.pop(start + name) for name in kernel_parts(layer)}
         weights[f"{start}kernel"] = _kernel(layer, parts)
     return weights
 
 
 def _kernel(layer: FrozenLinear, parts: Weights) -> LazyWeight:
-    stacked = layer.stacked_shape(parts)
+    stacked = stacked_shape(layer, parts[layer.part_names[0]])
 
     def read(index: Index) -> np.ndarray:
         if len(index) < len(stacked):
             return np.stack([read((*index, number)) for number in range(stacked[len(index)])])
-        return np.asarray(layer.merge({name: part[index] for name, part in parts.items()}))
+        arrays = {name: part[index] for name, part in parts.items()}
+        return np.asarray(merge_kernel(arrays, layer.shape, layer.scaling))
 
     return LazyWeight((*stacked, *layer.shape), np.dtype(np.float32), read)

@@ -40,6 +40,7 @@ class FrozenLinear(nnx.Module):
         self.dtype = linear.dtype
         self.codec = make_codec(storage, density)
         self.rank = rank
+        self.scaling = (rank if alpha is None else alpha) / rank if rank else 0.0
         axes = linear.kernel.get_metadata().get("out_sharding")
         inputs, outputs = (*(axes or ()), None, None)[:2]
 
@@ -53,7 +54,6 @@ class FrozenLinear(nnx.Module):
             setattr(self, name, Frozen(value, **like(*part_axes.get(name, ()))))
         self.bias = nnx.data(None if linear.bias is None else _frozen(linear.bias))
         if rank and rngs is not None:
-            self.scaling = (rank if alpha is None else alpha) / rank
             down = nnx.initializers.lecun_uniform()(rngs.params(), (self.shape[0], rank))
             self.lora_a = nnx.LoRAParam(down, **like(inputs, None))
             self.lora_b = nnx.LoRAParam(jnp.zeros((rank, self.shape[1])), **like(None, outputs))
@@ -70,25 +70,22 @@ class FrozenLinear(nnx.Module):
 
     def merged_kernel(self) -> Any:
         """The kernel of a plain layer that computes the same."""
-        return self.merge({name: getattr(self, name)[...] for name in self.kernel_parts})
-
-    @property
-    def kernel_parts(self) -> tuple[str, ...]:
-        """The names of the arrays that `merge` takes."""
-        return self.part_names + ADAPTER_PARTS * bool(self.rank)
-
-    def merge(self, parts: Mapping[str, Any]) -> Any:
-        """`merged_kernel` for these values of its arrays."""
-        return merge_kernel(parts, self.shape, self.scaling if self.rank else 0)
-
-    def stacked_shape(self, parts: Mapping[str, Any]) -> tuple[int, ...]:
-        """The leading axes of these values of its arrays, which count layers."""
-        one = jax.eval_shape(self.codec.encode, jax.ShapeDtypeStruct(self.shape, jnp.float32))
-        name = self.part_names[0]
-        return tuple(parts[name].shape[: -one[name].ndim])
+        parts = {name: getattr(self, name)[...] for name in kernel_parts(self)}
+        return merge_kernel(parts, self.shape, self.scaling)
 
     def _parts(self) -> dict[str, Any]:
         return {name: getattr(self, name)[...] for name in self.part_names}
+
+
+def kernel_parts(layer: FrozenLinear) -> tuple[str, ...]:
+    """The names of the arrays that `merge_kernel` takes."""
+    return layer.part_names + ADAPTER_PARTS * bool(layer.rank)
+
+
+def stacked_shape(layer: FrozenLinear, first_part: Any) -> tuple[int, ...]:
+    """The leading axes that count layers, given a value of the first of its `part_names`."""
+    one = jax.eval_shape(layer.codec.encode, jax.ShapeDtypeStruct(layer.shape, jnp.float32))
+    return tuple(first_part.shape[: -one[layer.part_names[0]].ndim])
 
 
 def merge_kernel(parts: Mapping[str, Any], shape: tuple[int, int], scaling: float) -> Any:

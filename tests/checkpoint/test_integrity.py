@@ -212,6 +212,6 @@ def test_an_export_falls_back_too(tmp_path, warnings):
         model = {name: np.full(shape, step, np.float32) for name, shape in shapes.items()}
         saver.commit(step, state={"model": model})
     (saver.location / "2/model/manifest.ocdbt").delete()
-    folder = export_checkpoint(saver.location.url, tmp_path / "out")
+    export_checkpoint(saver.location.url, folder := tmp_path / "out")
     assert load_file(folder / "model.safetensors")["bias"].tolist() == [1, 1]
     assert any("/2 is damaged" in warning for warning in warnings)

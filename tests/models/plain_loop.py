@@ -113,7 +113,7 @@ class Comparison:
         assert_same_bits(restore_snapshot(store, likes)[0], leaves)
 
     def check_safetensors(self):
-        folder = export_checkpoint(self.result.checkpoint, self.folder / "tensors")
+        export_checkpoint(self.result.checkpoint, folder := self.folder / "tensors")
         tensors = safetensors.numpy.load_file(folder / "model.safetensors")
         assert tensors.keys() == {path.replace("/", ".") for path in self.saved}
         for path, array in self.saved.items():
@@ -122,7 +122,7 @@ class Comparison:
 
     def check_function(self):
         options = {"format": "jax", "input_shape": DATA.shape[1:]}
-        folder = export_checkpoint(self.result.checkpoint, self.folder / "function", **options)
+        export_checkpoint(self.result.checkpoint, folder := self.folder / "function", **options)
         function = jax.export.deserialize(bytearray((folder / "model.jaxexport").read_bytes()))
         outputs = function.call(DATA[0]), nnx.jit(lambda model, x: model(x))(self.plain, DATA[0])
         assert_close(*map(by_path, jax.device_get(outputs)))

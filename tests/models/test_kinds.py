@@ -192,7 +192,8 @@ def test_rules_frozen_accumulation_ema_validation_starting_points_and_export(nam
     assert {path for path in trained if not np.allclose(trained[path], first[path])} == {
         path for path in trained if "first" in path
     }
-    exported = load_file(export_checkpoint(run.run_dir, tmp_path / "out") / "model.safetensors")
+    export_checkpoint(run.run_dir, tmp_path / "out")
+    exported = load_file(tmp_path / "out" / "model.safetensors")
     assert_same_bits(exported, {path.replace("/", "."): x for path, x in trained.items()})
 
     # From its own checkpoint, and from one that plain Orbax has written.
@@ -304,7 +305,7 @@ def test_a_callable_pytree_exports_its_forward_pass_and_a_dict_says_why_not(tmp_
     jit = {"enabled": True, "input_shape": (4, 2), "dtype": "float32"}
     fields = {"checkpoint": rt.CheckpointConfig(jit=jit), "trainer": {"max_iter": 1}}
     run = rt.launch(KINDS["equinox"].job(tmp_path / "equinox", **fields), local=True)
-    out = export_checkpoint(run.run_dir, tmp_path / "out", format="jax", input_shape="4,2")
+    export_checkpoint(run.run_dir, out := tmp_path / "out", format="jax", input_shape="4,2")
     flat = paths.flatten(rt.load_params(run.run_dir))
     weights = {n: {"w": flat[f"{n}/weight"].T, "b": flat[f"{n}/bias"]} for n in SHAPES}
     for file in (out / "model.jaxexport", *tmp_path.glob("equinox/**/exports/*")):
