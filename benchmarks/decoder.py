@@ -7,6 +7,7 @@
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -103,10 +104,13 @@ def generation(options):
             return self.model(tokens)
 
     def seconds(model, count):
-        return median_seconds(lambda: rt.generate(model, [[1] * 64] * 4, count), options.rounds)
+        """Less those of a call that stops at once, which compiles and reads the prompts too."""
+        call = functools.partial(rt.generate, model, [[1] * 64] * 4, count)
+        at_once = functools.partial(call, stop_tokens=range(256))
+        return median_seconds(call, options.rounds) - median_seconds(at_once, options.rounds)
 
     decoder = rt.build_model("causal-language-model", "llama", scan_layers=True, rngs=nnx.Rngs(0))
-    cached, uncached = (4 * 192 / seconds(each, 192) for each in (decoder, Uncached(decoder)))
+    cached, uncached = (4 * 191 / seconds(each, 192) for each in (decoder, Uncached(decoder)))
     header("Generation", "Tokens a second", "Against no cache")
     row("Four prompts of 64 tokens, and 192 more", f"{cached:,.0f}", f"{cached / uncached:.0f}")
 

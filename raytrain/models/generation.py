@@ -19,7 +19,7 @@ Array = jax.Array
 class Shape(NamedTuple):
     """What a compiled program depends on, besides the model and the size of the prompts."""
 
-    count: int  # type: ignore[assignment]
+    new_tokens: int
     window: int
     uses_cache: bool
     uses_top_p: bool
@@ -46,9 +46,9 @@ class _Progress(NamedTuple):
 
 
 def extend(structure: nnx.GraphDef, shape: Shape, state: nnx.State, request: Request) -> Array:
-    """The next tokens of each row, (batch, count). What follows a stop token means nothing."""
+    """The next tokens of each row, (batch, new_tokens). What follows a stop token means nothing."""
     batch, first = request.prompts.shape
-    end = first + shape.count
+    end = first + shape.new_tokens
 
     def model() -> Any:
         return nnx.merge(structure, state, copy=True)
@@ -63,7 +63,7 @@ def extend(structure: nnx.GraphDef, shape: Shape, state: nnx.State, request: Req
         return (progress.place < until) & ~progress.has_stopped.all()
 
     # A window may reach past the last place, where nothing sees what it holds.
-    tokens = jnp.pad(request.prompts, ((0, 0), (0, shape.count + shape.window)))
+    tokens = jnp.pad(request.prompts, ((0, 0), (0, shape.new_tokens + shape.window)))
     progress = _Progress(tokens, jnp.int32(first), jnp.zeros(batch, bool))
     cached_end = min(end, shape.window + 1) if shape.uses_cache else 0
     if cached_end > first:

@@ -190,7 +190,8 @@ class DecoderConfig(TransformerConfig):
             raise ConfigError(f"layer_types has {len(types)} entries, for {depth} layers.")
         if self.sliding_window is None and (SLIDING in (types or ()) or self.rope_local_base_freq):
             raise ConfigError("The model has sliding layers, so it needs a sliding_window.")
-        if any(self.sparse_layers) and self.num_experts_per_tok > self.num_experts:
+        needs_experts = self.family == "mixtral" or any(self.sparse_layers)
+        if needs_experts and self.num_experts_per_tok > self.num_experts:
             raise ConfigError(
                 f"num_experts_per_tok={self.num_experts_per_tok} is more than "
                 f"num_experts={self.num_experts}."
@@ -286,6 +287,9 @@ def _over_pretrained(given: dict[str, Any], name: str) -> dict[str, Any]:
             )
     if given.keys() & {"max_window_layers", "sliding_window_pattern"}:
         stored.pop("layer_types", None)
+    if given.get("sliding_window") and not stored.get("sliding_window"):
+        # These would keep a new window from every layer.
+        stored = {k: v for k, v in stored.items() if k not in ("layer_types", "max_window_layers")}
     return {**stored, **given}
 
 
