@@ -130,4 +130,4 @@ def _take(x: Array, rows: Array) -> Array:
 
 def _add(total: Array, rows: Array, values: Array) -> Array:
     """No token chooses an expert twice, so the order of the additions is the same in every run."""
-    return total.at[rows].add(values, mode="drop", unique_indices=True)
+    return total.at[rows].add(values.astype(total.dtype), mode="drop", unique_indices=True)

@@ -74,15 +74,13 @@ def linear_cross_entropy(
     tokens = labels.size / (axis_size(BATCH) * axis_size("context"))
     is_small = tokens <= options.chunk_size and (vocabulary <= tokens or not split_axes(AXES))
     if is_small:
-        losses = _all_at_once(inputs, labels, softcap) * weights
+        losses = _all_at_once(inputs, labels, softcap) * weights + faults
     elif per_token:
-        losses = _each(options, inputs, labels) * weights
+        losses = _each(options, inputs, labels) * weights + faults
     else:
-        losses = _weighted_sum(options, inputs, labels, weights)
-    if per_token:
-        return (losses + faults).reshape(shape)
+        losses = _weighted_sum(options, inputs, labels, weights) + faults.sum()
     total = weights.sum()
-    return (losses.sum() + faults.sum()) / jnp.where(total > 0, total, 1)
+    return losses.reshape(shape) if per_token else losses.sum() / jnp.where(total > 0, total, 1)
 
 
 def _check(
