@@ -56,7 +56,7 @@ def main():
         estimate, peak = plan["bytes_per_device"]["total"], plan["compiled"]["peak_bytes"]
         sent = (plan["compiled"][f"{kind}collective_bytes"] for kind in ("", "largest_"))
         memory, sent = ([f"{size / 2**30:.2f}" for size in s] for s in ((estimate, peak), sent))
-        flops = f"{plan['compiled']['flops'] / 1e12:.1f}"
+        flops = f"{count / 1e12:.1f}" if (count := plan["compiled"]["flops"]) else "not given"
         row(name, *memory, f"{estimate / peak - 1:+.0%}", *sent, flops)
 
 

@@ -141,7 +141,7 @@ def _rotary_fields(stored: Mapping[str, Any], fields: Fields, name: str) -> Fiel
 def _scaling(
     rope: Mapping[str, Any], stored: Mapping[str, Any], length: int, name: str
 ) -> Fields | None:
-    variant = rope.get("rope_type", rope.get("type", "default"))
+    variant = str(rope.get("rope_type", rope.get("type", "default")))
     partial = rope.get("partial_rotary_factor", stored.get("partial_rotary_factor")) or 1
     if partial != 1 or stored.get("rope_interleaved"):
         variant = "partial" if partial != 1 else "interleaved"
