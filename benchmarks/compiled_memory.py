@@ -39,6 +39,10 @@ CASES = {
 }
 
 
+def job_of(case):
+    return JOBS / ("mixtral_8x7b.py" if "Mixtral" in case else "llama_8b.py")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("only", nargs="?", default="", help="a part of the cases' names")
@@ -47,7 +51,7 @@ def main():
         parser.error(f"no case has '{only}' in its name: {'; '.join(CASES)}")
     header("Case", "Estimate", "XLA's peak", "Difference", "Collectives", "The largest", "TFLOP")
     for name, overrides in cases.items():
-        job = JOBS / ("mixtral_8x7b.py" if "Mixtral" in name else "llama_8b.py")
+        job = job_of(name)
         command = [sys.executable, "-m", "raytrain", "plan", job, "--compile", "--json", *overrides]
         done = subprocess.run(command, stdout=subprocess.PIPE)
         if done.returncode:

@@ -48,7 +48,11 @@ class Adapted(NamedTuple):
 
     def new_adapters(self, wanted: Mapping[str, Any]) -> set[str]:
         """The model's adapters on layers that have none stored. They start by changing nothing."""
-        return {p for p in wanted if p.rpartition("/")[2] in ADAPTER and p not in self.pairs}
+        return {p for p in wanted if is_adapter(p) and p not in self.pairs}
+
+
+def is_adapter(path: str) -> bool:
+    return path.rpartition("/")[2] in ADAPTER
 
 
 def allow_for_adapters(

@@ -10,7 +10,7 @@ from loguru import logger
 
 from raytrain import paths
 from raytrain.checkpoint import foreign, matching
-from raytrain.checkpoint.adapters import allow_for_adapters
+from raytrain.checkpoint.adapters import allow_for_adapters, is_adapter
 from raytrain.checkpoint.assembly import Assembly
 from raytrain.checkpoint.matching import Match, Name
 from raytrain.checkpoint.reader import StepReader, agreed_steps, some
@@ -86,7 +86,7 @@ def plan_init(config: Config, assembly: Assembly, ranks: Agreement) -> list[Entr
         # A source may well lack adapters or a new head, so only its own extras must be explained.
         fit = matching.match_weights(wanted, shapes, kinds, title, config.checkpoint, wanted)
         names = {path: ("model", place) for path, place in places.items()}
-        fit.missing = [path for path in fit.missing if names[path] not in fillers]
+        fit.missing = [p for p in fit.missing if names[p] not in fillers and not is_adapter(p)]
         offers = {names[path]: offered[path] for path in fit.loaded if names[path] not in fillers}
         for path in fit.loaded:
             other = fillers.setdefault(names[path], key)

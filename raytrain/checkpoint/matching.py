@@ -1,6 +1,7 @@
 """Which stored array goes into which leaf of the state, and what to say about the rest."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -127,6 +128,12 @@ def match_weights(
             f"the model has {some(fit.missing, 4)}."
         )
     missing = [path for path in fit.missing if path not in excused]
+    if config.strict_resume and (is_stacked := _stacks_differ(fit)) is not None:
+        raise ConfigError(
+            f"The layers in {source} are {'' if is_stacked else 'not '}stacked for a scan, unlike "
+            f"the model's. Set model.scan_layers={str(is_stacked).lower()}, or export that run and "
+            "name the folder as model.pretrained."
+        )
     if config.strict_resume and (missing or fit.unused):
         raise ConfigError(
             f"The weights in {source} differ from the model's."
@@ -145,6 +152,19 @@ def match_weights(
             "To quantise weights, give checkpoint.init a loader that does."
         )
     return fit
+
+
+def _stacks_differ(fit: Match) -> bool | None:
+    """True if only the source stacks its layers, False if only the model does, else None."""
+    for is_source, (stacked, numbered) in {
+        True: (fit.unused, fit.missing),
+        False: (fit.missing, fit.unused),
+    }.items():
+        if {re.sub(r"(^|/)layers/\d+/", r"\1layers/", path) for path in numbered}.intersection(
+            stacked
+        ):
+            return is_source
+    return None
 
 
 def _converts(theirs: str, ours: str) -> bool:

@@ -105,7 +105,8 @@ def _write(reader: StepReader, weights: Weights, output: Output, options: _Optio
             logger.warning(warning)
         contents = {**serving.contents, CONFIG: _with_dtype(serving.contents[CONFIG], dtype)}
     if options.format == "peft":
-        tensors, config = peft.adapter_export(model, weights, reader.meta)
+        with remembering(pretrained):
+            tensors, config = peft.adapter_export(model, weights, reader.meta)
         safetensors_files.write_file(output, peft.WEIGHTS, tensors, dtype, metadata)
         del contents[CONFIG]  # With it, transformers would look for the whole model here.
         contents[peft.CONFIG] = as_json(config)

@@ -1,5 +1,7 @@
 """A decoder's LoRA adapters alone, in the form that the PEFT library loads."""
 
+import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,8 @@ from raytrain.errors import ConfigError
 from raytrain.export.safetensors_files import Tensor
 from raytrain.export.tensors import Weights, frozen_layers, torch_tensors
 from raytrain.models import codecs
+from raytrain.models.decoder.config import DecoderConfig
+from raytrain.models.decoder.hf_config import pretrained_fields
 from raytrain.models.decoder.models import Decoder
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -16,6 +20,7 @@ _PREFIX = "base_model.model."
 _NAMES = {"lora_a": "lora_A", "lora_b": "lora_B"}
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
 _HEAD = "score"
+_OF_TRAINING = ("attention_dropout", "initializer_range", "max_position_embeddings", "router_")
 
 
 def adapter_export(
@@ -46,7 +51,11 @@ def adapter_export(
             "These adapters were trained over quantised or pruned weights, so on the original "
             "model they give other results. A merged export gives the trained ones."
         )
-    name, _, revision = _base(model, saved).partition("@")
+    _warn_of_changed_config(model.config)
+    base = _base(model, saved)
+    name, _, revision = (
+        (os.path.abspath(base), "", "") if os.path.isdir(base) else base.partition("@")
+    )
     alpha = round(rank * scaling, 9)
     return tensors, {
         "peft_type": "LORA",
@@ -76,7 +85,22 @@ def _base(model: Decoder, saved: Mapping[str, Any]) -> str:
     if model.config.pretrained and not (settings.get("load_path") or settings.get("init")):
         return model.config.pretrained
     logger.warning(
-        "This run did not take its weights from model.pretrained alone, so the adapters name no "
-        "base model. Load them on the weights that the run began with."
+        "The frozen weights of this run did not come from model.pretrained alone, so the adapters "
+        "name no base model. They fit only those weights, and an earlier run may have changed "
+        "them. A merged export is always right."
     )
     return ""
+
+
+def _warn_of_changed_config(config: DecoderConfig) -> None:
+    """PEFT builds the base model from its own `config.json`, which lacks the job's changes."""
+    if not config.pretrained:
+        return
+    theirs = DecoderConfig(**pretrained_fields(config.pretrained)).to_hf()
+    ours = {key: value for key, value in config.to_hf().items() if not key.startswith(_OF_TRAINING)}
+    if changed := {key: value for key, value in ours.items() if value != theirs.get(key)}:
+        logger.warning(
+            f"The job changed the pretrained model's config: {json.dumps(changed)}. Load the base "
+            "model with these values before the adapters, or it computes something else. A merged "
+            "export has them."
+        )

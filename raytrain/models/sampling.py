@@ -1,8 +1,7 @@
 """`rt.generate`: text from a causal language model."""
 
 import functools
-import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +17,16 @@ from raytrain.models.generation import Request, Shape, extend
 GATHERED_BYTES = 64 * 2**20
 """A model up to this size is gathered once, so that the devices need not talk for each token."""
 
+_COUNT = "iu", lambda n: n >= 0, "a whole number of at least 0"
+_NUMBERS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
+    "count": _COUNT,
+    "window": _COUNT,
+    "seed": ("iu", lambda n: True, "a whole number"),
+    "temperature": ("iuf", lambda x: x >= 0, "a number of at least 0"),
+    "top_p": ("iuf", lambda x: 0 < x <= 1, "a number above 0 and at most 1"),
+}
+"""For each argument: NumPy's kinds of number that it takes, a test, and both in words."""
+
 _extend_decoder = jax.jit(extend, static_argnums=(0, 1))
 
 
@@ -28,7 +37,7 @@ def generate(
     *,
     temperature: float = 1.0,
     top_p: float = 1.0,
-    stop_tokens: int | Iterable[int] = (),
+    stop_tokens: int | Iterable[int] | None = None,
     seed: int = 0,
     window: int | None = None,
 ) -> list[Any]:
@@ -41,23 +50,25 @@ def generate(
     `max_position_embeddings`. Up to that length, a built-in decoder caches its keys and values.
     In a callback, every rank must call this, with the same arguments.
     """
-    is_batch = len(prompt) > 0 and np.ndim(prompt[0]) > 0
-    prompts = [_ids(each, model) for each in (prompt if is_batch else [prompt])]
-    if count < 0 or not temperature >= 0 or not 0 < top_p <= 1 or (window or 0) < 0:
-        raise ConfigError(
-            "generate needs a count, a temperature and a window of at least 0, and a top_p above 0 "
-            "and at most 1."
-        )
-    is_one = isinstance(stop_tokens, numbers.Integral)
-    stops = [stop_tokens] if is_one else list(stop_tokens)  # type: ignore[arg-type]
-    stops = _ids(stops, model).tolist() if stops else []
+    _check_numbers(count=count, temperature=temperature, top_p=top_p, seed=seed, window=window or 0)
+    given = _as_list(prompt)
+    is_batch = bool(given) and np.ndim(given[0]) > 0
+    prompts = [_ids(each, "a prompt", model) for each in (given if is_batch else [prompt])]
+    stops = (
+        []
+        if stop_tokens is None
+        else [*stop_tokens]
+        if isinstance(stop_tokens, Iterable)
+        else [stop_tokens]
+    )
+    stops = _ids(stops, "stop tokens", model).tolist() if stops else []
     longest = max(map(len, prompts))
     limit = getattr(getattr(model, "config", None), "max_position_embeddings", longest + count)
     shape = Shape(
-        count,
-        window=min(window or limit, longest + count),
+        int(count),
+        window=int(min(window or limit, longest + count)),
         uses_cache=is_plain_language_model(model),
-        uses_top_p=top_p < 1 and temperature > 0,
+        uses_top_p=bool(top_p < 1 and temperature > 0),
         is_ragged=longest > min(map(len, prompts)),
     )
     request = Request(
@@ -66,7 +77,7 @@ def generate(
         stop_tokens=np.array(stops, np.int32),
         temperature=np.float32(temperature),
         top_p=np.float32(top_p),
-        seed=np.uint32(seed % 2**32),
+        seed=np.uint32(int(seed) % 2**32),
     )
     rows = _run(model, shape, request).tolist() if count else [[] for _ in prompts]
     ends = (next((n + 1 for n, token in enumerate(row) if token in stops), count) for row in rows)
@@ -74,15 +85,28 @@ def generate(
     return results if is_batch else results[0]
 
 
-def _ids(given: Any, model: nnx.Module) -> np.ndarray:
-    ids = np.array([] if isinstance(given, str) else list(given))
+def _check_numbers(**given: Any) -> None:
+    for name, value in given.items():
+        kind, is_valid, expected = _NUMBERS[name]
+        if not (np.ndim(value) == 0 and np.asarray(value).dtype.kind in kind and is_valid(value)):
+            raise ConfigError(f"generate: {name} must be {expected}, not {value!r}.")
+
+
+def _as_list(given: Any) -> list[Any]:
+    """Empty for what cannot hold token ids."""
+    return (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else []
+    )
+
+
+def _ids(given: Any, what: str, model: nnx.Module) -> np.ndarray:
+    ids = np.array(_as_list(given))
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise ConfigError(
-            "generate needs a prompt of one or more token ids, or a list of such prompts, and stop "
-            f"tokens that are ids too; got {given!r:.60}."
-        )
-    if check := getattr(model, "check_batch", None):
-        check({"tokens": ids})
+        raise ConfigError(f"generate needs {what} of one or more token ids; got {given!r:.60}.")
+    try:
+        getattr(model, "check_batch", lambda batch: None)({"tokens": ids})
+    except ConfigError as error:
+        raise ConfigError(f"generate was given {what} that the model refuses. {error}") from None
     return ids.astype(np.int32)
 
 

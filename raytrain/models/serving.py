@@ -115,7 +115,9 @@ def _add_text(
 ) -> None:
     """Add the tokenizer of the training text, else the pretrained model's, and its end tokens."""
     if not all(each.tokenizer.agrees_with(formats[0].tokenizer) for each in formats):
-        files.warnings.append("The run's sources have different tokenizers, so none is exported.")
+        files.warnings.append(
+            "The run's sources have different tokenizers, so it has none of theirs."
+        )
         formats = []
     used = formats[0].tokenizer if formats else None
     own = tokenizer_of(base) if base else None

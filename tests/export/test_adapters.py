@@ -18,6 +18,7 @@ from tests.models.helpers import TOKENS, assert_close, run, save_safetensors, ti
 pytestmark = pytest.mark.slow
 LORA = ["model.lora_rank=2", "model.lora_alpha=6", "model.lora_targets=q_proj,v_proj"]
 NF4 = [*LORA, "model.quantization=nf4"]
+LONGER = "model.rope_theta=5e5"
 QUERY = "model/layers/self_attn/q_proj"
 
 
@@ -46,7 +47,7 @@ def adapted(tmp_path_factory):
     """The folder, and the run of adapters over four-bit weights."""
     folder = tmp_path_factory.mktemp("adapters")
     save_safetensors(tiny_llama(), folder / "base")
-    return folder, rt.launch(job(folder, "lora", *NF4), local=True).run_dir
+    return folder, rt.launch(job(folder, "lora", *NF4, LONGER), local=True).run_dir
 
 
 def test_adapters_are_exported_alone(adapted, tmp_path, warnings):
@@ -59,7 +60,7 @@ def test_adapters_are_exported_alone(adapted, tmp_path, warnings):
     up = paths.flatten(rt.load_params(adapted[1]))[f"{QUERY}/lora_b"]
     name = "base_model.model.model.layers.1.self_attn.q_proj.lora_B.weight"
     assert len(tensors) == 8 and up.any() and (tensors[name] == up[1].T).all()
-    assert any("over quantised" in warning for warning in warnings)
+    assert "over quantised" in "".join(warnings) and '{"rope_theta": 500000.0}' in "".join(warnings)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,7 @@ def test_a_full_fine_tune_starts_with_the_adapters_merged(adapted, way):
     [
         (["model.lora_alpha=2"], r"lora_rank=2 and lora_alpha=6, but .* and lora_alpha=2"),
         (["model.lora_alpha=2", "checkpoint.strict_resume=false"], "lora_alpha=6"),
+        (["model.scan_layers=false"], r"are stacked .* Set model\.scan_layers=true"),
         (["model.lora_rank=4"], "has lora_rank=4"),
         (["model.lora_targets=q_proj"], "has an adapter on 'model/layers/self_attn/v_proj'"),
     ],

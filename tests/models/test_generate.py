@@ -94,7 +94,11 @@ def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release():
         ("text", {}, "one or more token ids"),
         ([1.5], {}, "one or more token ids"),
         ([32], {}, "vocab_size=32"),
-        ([1], {"top_p": 0}, "top_p above 0"),
+        ({"input_ids": [1]}, {}, "one or more token ids"),
+        (None, {}, "one or more token ids"),
+        ([1], {"top_p": 0}, "top_p must be a number above 0 and at most 1, not 0"),
+        ([1], {"temperature": "0"}, "temperature must be a number"),
+        ([1], {"stop_tokens": 99}, "stop tokens that the model refuses"),
         ([1], {"stop_tokens": ["</s>"]}, "stop tokens"),
     ],
 )

@@ -115,6 +115,9 @@ def test_other_heads_take_a_language_models_decoder(folder):
         ({"rope_scaling": {"type": "longrope", "factor": 2}}, "RoPE variant 'longrope'"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "qwen2", "use_sliding_window": "false"}, "must be true or false"),
+        ({"model_type": "mistral", "sliding_window": True}, "not a flag"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"full_attention": 3}}, "JSON objects"),
         ({"is_causal": False}, "bidirectional"),
         ({"model_type": "mixtral", "layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "needs a sliding_w"),
@@ -166,6 +169,11 @@ def test_a_head_that_differs_from_its_tied_embedding_is_kept(folder):
 def test_a_field_that_the_family_cannot_honour_is_refused(folder, fields, message):
     with pytest.raises(ConfigError, match=message):
         abstract_llama(**fields | ({"pretrained": str(folder)} if "pretrained" in fields else {}))
+
+
+def test_lora_settings_without_a_rank_are_said_to_do_nothing(warnings):
+    abstract_llama(lora_targets="q_proj", num_hidden_layers=1)
+    assert "model.lora_targets has no effect" in warnings[0]
 
 
 def test_bad_folders_are_refused(folder):

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import raytrain as rt
-from benchmarks.compiled_memory import CASES
+from benchmarks.compiled_memory import CASES, job_of
 from raytrain.engine.mesh import make_mesh
 from raytrain.plan.estimate import make_plan
 from raytrain.plan.text import describe_plan
@@ -62,15 +62,15 @@ def test_what_does_not_fit_is_said_with_the_tensors_left_replicated():
 @pytest.mark.parametrize(
     ("case", "xla_gibibytes"),
     [
-        ("v5e", 10.20),
-        ("v5e, tensor=4", 11.92),
-        ("H100, context=2, tensor=4", 16.42),
-        ("H100, unscanned, 8 layers", 8.67),
+        ("H100", 7.39),
+        ("H100, Mixtral", 35.47),
+        ("H100, context=2, tensor=4", 15.18),
+        ("H100, unscanned, 8 layers", 6.64),
     ],
 )
 def test_the_estimate_is_near_the_peak_that_xla_compiled(case, xla_gibibytes):
-    """The v5e's peaks are those of the step at 40f67cc, with libtpu 0.0.53.3."""
-    plan = make_plan(rt.load_config(JOBS / "llama_8b.py", CASES[case]))
+    """The peaks are from `benchmarks.compiled_memory`."""
+    plan = make_plan(rt.load_config(job_of(case), CASES[case]))
     assert plan["bytes_per_device"]["total"] / 2**30 == pytest.approx(xla_gibibytes, rel=0.3)
     assert plan["fits"]
 

@@ -72,6 +72,7 @@ def fields_from_hf(stored: Mapping[str, Any], name: str) -> Fields:
     if stored.get("is_causal") is False:
         _refuse(name, *_NOT_IMPLEMENTED["use_bidirectional_attention"])
     family = FAMILIES[kind]
+    _check_flags(stored, family, name)
     fields = {key: stored.get(key, default) for key, default in family.keys.items()}
     fields |= {"family": kind, **_rotary_fields(stored, fields, name)}
 
@@ -108,6 +109,18 @@ def _refuse(name: str, what: str, supported: str) -> NoReturn:
     raise ConfigError(f"'{name}' has {what}, which is not supported. Supported: {supported}.")
 
 
+def _check_flags(stored: Mapping[str, Any], family: Family, name: str) -> None:
+    """Refuse "false" for a flag, which would count as true, and true for a number."""
+    defaults = {**family.keys, "use_sliding_window": False, "output_router_logits": False}
+    for key, default in defaults.items():
+        value, is_flag = stored.get(key), isinstance(default, bool)
+        if isinstance(value, str) if is_flag else value is True:
+            expected = "must be true or false" if is_flag else "is not a flag"
+            raise ConfigError(
+                f"'{name}' has {key}={value!r} in its config.json, but that {expected}."
+            )
+
+
 def _check_windows(stored: Mapping[str, Any], fields: Fields, name: str) -> None:
     """Refuse keys that `transformers` obeys only in its cache, so that it contradicts itself."""
     if stored.get("sliding_window") and "sliding_window" not in fields:
@@ -120,7 +133,10 @@ def _check_windows(stored: Mapping[str, Any], fields: Fields, name: str) -> None
 def _rotary_fields(stored: Mapping[str, Any], fields: Fields, name: str) -> Fields:
     """Version 5 of `transformers` has `rope_parameters`. Earlier ones have a key for each value."""
     newer, older = stored.get("rope_parameters") or {}, stored.get("rope_scaling") or {}
-    if not (isinstance(newer, Mapping) and isinstance(older, Mapping)):
+    by_type = (
+        [newer.get(kind) or {} for kind in (FULL, SLIDING)] if isinstance(newer, Mapping) else []
+    )
+    if not all(isinstance(each, Mapping) for each in (newer, older, *by_type)):
         raise ConfigError(f"'{name}': rope_parameters and rope_scaling must be JSON objects.")
     if "rope_local_base_freq" in fields:
         parameters = {

@@ -1,11 +1,13 @@
 """The decoder as a whole, and with the head for each task."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from loguru import logger
 
 from raytrain.errors import ConfigError
 from raytrain.models import layers, lora
@@ -21,6 +23,7 @@ from raytrain.models.vocabulary.chunks import soft_cap
 from raytrain.models.vocabulary.embedding import look_up
 
 Array = jax.Array
+_warn_once = functools.cache(logger.warning)
 
 
 class Decoded(NamedTuple):
@@ -105,6 +108,12 @@ class DecoderModel(Decoder):
         self.rngs = nnx.data(rngs["dropout"].fork() if has_noise else None)
         if config.lora_rank:
             lora.freeze(self)
+        elif idle := ["lora_alpha"] * bool(config.lora_alpha) + ["lora_targets"] * (
+            config.lora_targets != ("*",)
+        ):
+            _warn_once(
+                f"model.{idle[-1]} has no effect without model.lora_rank, so every weight trains."
+            )
 
     def __call__(self, tokens: Array, segment_ids: Array | None = None) -> Array:
         return self.decode(tokens, segment_ids).features

@@ -110,6 +110,10 @@ class MixtureOfExperts(nnx.Module):
     ) -> None:
         if not 1 <= top_k <= num_experts:
             raise ConfigError(f"A token cannot choose {top_k} of {num_experts} experts.")
+        if not callable(activation):
+            raise ConfigError(
+                f"activation must be a function, such as jax.nn.gelu: {activation!r}."
+            )
         layers.check_axis("expert", num_experts=num_experts)
         layers.check_axis("tensor", intermediate_size=intermediate_size)
         self.top_k, self.normalize, self.activation = top_k, normalize, activation
@@ -128,6 +132,10 @@ class MixtureOfExperts(nnx.Module):
 
         The statistics leave out the tokens where `mask` is false, such as padding.
         """
+        if x.ndim < 2 or x.shape[-1] != self.gate.in_features:
+            raise ConfigError(
+                f"These experts take (batch, ..., {self.gate.in_features}); got {x.shape}."
+            )
         tokens = x.reshape(x.shape[0], -1, x.shape[-1])
         mask = None if mask is None else mask.reshape(tokens.shape[:2])
         logits = layers.constrain(self.gate(tokens), BATCH, "context", None)

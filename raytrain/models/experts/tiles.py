@@ -106,11 +106,15 @@ run_experts.defvjp(lambda *given: (run_experts(*given), given[2:]), _backward)
 def _tiles(experts: Array, count: int, size: int) -> tuple[Array, Callable[[Array], _Tile]]:
     """The number of tiles for `count` experts, and a function that gives each."""
     (tokens, top_k), flat = experts.shape, experts.ravel()
-    flat = jnp.where((flat >= 0) & (flat < count), flat, count)
-    order = jnp.argsort(flat, stable=True)
-    loads = (flat == jnp.arange(count)[:, None]).sum(1)
+    is_for = flat[:, None] == jnp.arange(count)
+    loads = is_for.sum(0)
     tiles = -(-loads // size)
     ends, tile_ends = loads.cumsum(), tiles.cumsum()
+    # A counting sort. A CPU program with XLA's own sort cannot always be stored for a restart.
+    numbers = jnp.arange(flat.size)
+    ranks = jnp.where(is_for, ends - loads + is_for.cumsum(0) - 1, 0).sum(1)
+    ranks = jnp.where(is_for.any(1), ranks, flat.size + numbers)
+    order = jnp.zeros_like(numbers).at[ranks].set(numbers, mode="drop", unique_indices=True)
 
     def tile_at(number: Array) -> _Tile:
         expert = (tile_ends <= number).sum()

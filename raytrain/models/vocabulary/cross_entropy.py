@@ -58,7 +58,12 @@ def linear_cross_entropy(
     """
     features, kernel, labels = map(jnp.asarray, (features, kernel, labels))
     weights = jnp.ones(labels.shape) if weights is None else jnp.asarray(weights, jnp.float32)
-    _check(features, kernel, labels, weights, bias, chunk_size)
+    _check_shapes(features, kernel, labels, weights, bias)
+    for name, value in {"chunk_size": chunk_size, "softcap": softcap}.items():
+        if value is not None and not value > 0:
+            raise ConfigError(
+                f"linear_cross_entropy: {name} must be positive or None, not {value}."
+            )
     shape, vocabulary = labels.shape, kernel.shape[1]
     rows = (shape[0], math.prod(shape[1:])) if shape else (1, 1)
     dtype = jnp.result_type(features, kernel)
@@ -83,9 +88,7 @@ def linear_cross_entropy(
     return losses.reshape(shape) if per_token else losses.sum() / jnp.where(total > 0, total, 1)
 
 
-def _check(
-    features: Array, kernel: Array, labels: Array, weights: Array, bias: Any, chunk_size: int | None
-) -> None:
+def _check_shapes(features: Array, kernel: Array, labels: Array, weights: Array, bias: Any) -> None:
     if not (
         kernel.ndim == 2
         and features.shape == (*labels.shape, len(kernel))
@@ -99,8 +102,6 @@ def _check(
             f"{features.shape}, {kernel.shape}, {labels.dtype} {labels.shape}, {weights.shape} and "
             f"{getattr(bias, 'shape', None)}. Transpose a tied embedding."
         )
-    if chunk_size is not None and chunk_size < 1:
-        raise ConfigError(f"linear_cross_entropy: chunk_size must be positive, not {chunk_size}.")
 
 
 def _all_at_once(inputs: Inputs, labels: Array, softcap: float | None) -> Array:
