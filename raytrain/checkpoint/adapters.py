@@ -81,6 +81,8 @@ def allow_for_adapters(
             if layer in scalings:
                 _check_alike(reader, layer, ranks, (scaling, scalings[layer]), config)
         elif kernel in wanted and (has_adapter or not parts.keys() & {"kernel", *ADAPTER}):
+            if scaling is None and not config.strict_resume:
+                continue  # They are reported as unused.
             if scaling is None:
                 raise ConfigError(
                     f"{reader.step} does not record the alpha of its adapters, so they cannot be "

@@ -54,14 +54,7 @@ def generate(
     given = _as_list(prompt)
     is_batch = bool(given) and np.ndim(given[0]) > 0
     prompts = [_ids(each, "a prompt", model) for each in (given if is_batch else [prompt])]
-    stops = (
-        []
-        if stop_tokens is None
-        else [*stop_tokens]
-        if isinstance(stop_tokens, Iterable)
-        else [stop_tokens]
-    )
-    stops = _ids(stops, "stop tokens", model).tolist() if stops else []
+    stops = _stop_ids(stop_tokens, model)
     longest = max(map(len, prompts))
     limit = getattr(getattr(model, "config", None), "max_position_embeddings", longest + count)
     shape = Shape(
@@ -108,6 +101,13 @@ def _ids(given: Any, what: str, model: nnx.Module) -> np.ndarray:
     except ConfigError as error:
         raise ConfigError(f"generate was given {what} that the model refuses. {error}") from None
     return ids.astype(np.int32)
+
+
+def _stop_ids(given: Any, model: nnx.Module) -> list[int]:
+    if given is None:
+        return []
+    stops = [*given] if isinstance(given, Iterable) else [given]
+    return _ids(stops, "stop tokens", model).tolist() if stops else []
 
 
 def _run(model: nnx.Module, shape: Shape, request: Request) -> np.ndarray:

@@ -110,7 +110,7 @@ def test_two_slices_lose_one_and_go_on(cluster, tmp_path):
     assert values(four, "MEGASCALE_NUM_SLICES") == ["2"] * 4
     assert values(four, "MEGASCALE_COORDINATOR_ADDRESS") == ["127.0.0.1"] * 4
     # The data axis crosses slices, fsdp their hosts, and tensor stays in a host.
-    assert four[0]["mesh"] == [[[[0] * 4], [[1] * 4]], [[[2] * 4], [[3] * 4]]]
+    assert four[0]["mesh"] == [[[[[0] * 4]], [[[1] * 4]]], [[[[2] * 4]], [[[3] * 4]]]]
     assert [rank["node"] for rank in two] == [rank["node"] for rank in four[2:]]
     assert not [name for rank in two for name in rank["env"] if name.startswith("MEGASCALE")]
     assert [event["source"] for event in run.events("restored")] == ["fresh", "neighbour"]

@@ -85,7 +85,8 @@ def test_a_snapshots_copy_overlaps_the_step_and_takes_no_more_of_a_device(device
 @pytest.mark.external
 @pytest.mark.parametrize("devices", [V5E, pytest.param(gpus("L4"), id="L4")])
 def test_a_step_that_needs_too_much_does_not_fit(devices):
-    result = compiled_plan(*devices, "model.vocab_size=262144", "dataloader_train.batch_size=512")
+    wide = "model.intermediate_size=262144", "dataloader_train.batch_size=512"
+    result = compiled_plan(*devices, *wide)
     assert result["fits"] is False
     assert result["compiled"]["peak_bytes"] > result["usable_bytes_per_device"]
 

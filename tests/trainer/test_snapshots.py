@@ -35,6 +35,7 @@ def reference(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("slack", "overlapped"), [(2**20, [3, 5]), (-1e9, [])])
+@pytest.mark.slow
 def test_a_snapshot_that_a_step_copies_has_the_same_bits(
     tmp_path, monkeypatch, reference, slack, overlapped
 ):
