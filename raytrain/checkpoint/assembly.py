@@ -49,9 +49,6 @@ class Assembly:
 
     def read(self, reader: StepReader, sources: Mapping[Name, Name | Merge]) -> None:
         """Fill leaves from a step, on all ranks together."""
-        merges = {name: each for name, each in sources.items() if isinstance(each, Merge)}
-        for name, merge in merges.items():
-            self._leaves[name] = self._merged(reader, merge, self._likes[name])
         requests = []
         arrived: dict[Name, jax.Array] = {}
 
@@ -65,6 +62,7 @@ class Assembly:
 
         for name, source in sources.items():
             if isinstance(source, Merge):
+                arrived[name] = self._merged(reader, source, self._likes[name])
                 continue
             item, path = source
             entry, stored = reader.arrays[item][path], self._stored(name)
