@@ -9,11 +9,12 @@ from loguru import logger
 
 from raytrain.errors import ConfigError
 from raytrain.export.safetensors_files import Tensor
-from raytrain.export.tensors import Weights, frozen_layers, torch_tensors
+from raytrain.export.tensors import Weights, torch_tensors
 from raytrain.models import codecs
 from raytrain.models.decoder.config import DecoderConfig
 from raytrain.models.decoder.hf_config import pretrained_fields
 from raytrain.models.decoder.models import Decoder
+from raytrain.models.lora import frozen_layers
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _PREFIX = "base_model.model."

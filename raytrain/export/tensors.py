@@ -5,13 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
 from raytrain.checkpoint.lazy_weights import Index, LazyWeight
 from raytrain.export.safetensors_files import Tensor
-from raytrain.models import graph, hf_names
+from raytrain.models import hf_names
 from raytrain.models.decoder.models import Decoder
-from raytrain.models.lora import FrozenLinear, kernel_parts, merge_kernel, stacked_shape
+from raytrain.models.lora import (
+    FrozenLinear,
+    frozen_layers,
+    kernel_parts,
+    merge_kernel,
+    stacked_shape,
+)
 
 Weights = Mapping[str, Any]
 """Arrays or `LazyWeight`s, by path."""
@@ -42,12 +47,6 @@ def torch_tensors(path: str, weight: Any, *, is_kernel: bool = False) -> Iterato
         shape = weight.shape[len(index) :][:: -1 if is_kernel else 1]
         name = hf_names.tensor_name(module, leaf)
         yield Tensor(name, shape, weight.dtype, functools.partial(read, index))
-
-
-def frozen_layers(model: Any) -> dict[str, FrozenLinear]:
-    """By the beginning that the paths of their arrays have."""
-    modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
-    return {graph.join([*at, ""]): each for at, each in modules if isinstance(each, FrozenLinear)}
 
 
 def _merged(model: Any, weights: Weights) -> dict[str, Any]:

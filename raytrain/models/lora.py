@@ -97,11 +97,16 @@ def merge_kernel(parts: Mapping[str, Any], shape: tuple[int, int], scaling: floa
         return kernel + scaling * parts["lora_a"] @ parts["lora_b"]
 
 
+def frozen_layers(model: Any) -> dict[str, FrozenLinear]:
+    """A model's frozen layers, by the beginning that the paths of their arrays have: `a/b/`."""
+    modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
+    return {graph.join([*at, ""]): each for at, each in modules if isinstance(each, FrozenLinear)}
+
+
 def adapter_scalings(model: Any) -> dict[str, float]:
     """Alpha over the rank, by the path of each layer that has an adapter."""
-    modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
-    adapted = ((path, each) for path, each in modules if isinstance(each, FrozenLinear))
-    return {graph.join(path): layer.scaling for path, layer in adapted if layer.rank}
+    layers = frozen_layers(model).items()
+    return {start.removesuffix("/"): layer.scaling for start, layer in layers if layer.rank}
 
 
 def split_targets(targets: Any) -> Any:

@@ -14,7 +14,7 @@ from raytrain.config.root import Config
 from raytrain.engine.mesh import make_mesh
 from raytrain.errors import ConfigError, RaytrainError
 from raytrain.models.decoder.models import Decoder
-from raytrain.models.lora import FrozenLinear, stacked_shape
+from raytrain.models.lora import frozen_layers, stacked_shape
 from raytrain.plan.activations import estimate_activations
 from raytrain.plan.compiler_report import compile_step
 from raytrain.plan.dry_run import (
@@ -187,11 +187,9 @@ def _count_parameters(program: Program) -> int:
         for path in (*skeleton.trainable, *skeleton.untrained_weights)
         if not isinstance(skeleton.variables[path], nnx.BatchStat)
     }
-    model = skeleton.abstract_model
-    for parts, layer in nnx.iter_modules(model) if isinstance(model, nnx.Module) else ():
-        if isinstance(layer, FrozenLinear):
-            names = ["/".join(map(str, (*parts, name))) for name in layer.part_names]
-            stacked = stacked_shape(layer, skeleton.shapes[names[0]])
-            counts.update(dict.fromkeys(names, 0))
-            counts[names[0]] = math.prod(stacked + layer.shape)
+    for start, layer in frozen_layers(skeleton.abstract_model).items():
+        names = [start + name for name in layer.part_names]
+        stacked = stacked_shape(layer, skeleton.shapes[names[0]])
+        counts.update(dict.fromkeys(names, 0))
+        counts[names[0]] = math.prod(stacked + layer.shape)
     return sum(counts.values())

@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from raytrain.models.attention.mask import Mask
 from raytrain.models.decoder.config import DecoderConfig
 from raytrain.models.decoder.masked import masked_attention
 from raytrain.models.layers import BATCH, constrain
@@ -62,7 +63,7 @@ def attend_to_cache(q: Array, cache: Cache, layer: Any, window: int | None) -> A
     """The attention of the next tokens, which are in the cache already."""
     places = jnp.arange(cache.keys.shape[2])
     distance = (cache.place + jnp.arange(q.shape[1]))[:, None] - places
-    visible = (distance >= 0) & (distance < (window or len(places)))
+    visible = Mask(causal=True, window=window).allows(distance)
     visible = visible & (places >= cache.starts[:, None, None])
     return masked_attention(q, cache.keys[layer], cache.values[layer], visible)
 

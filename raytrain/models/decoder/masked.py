@@ -3,13 +3,15 @@
 import jax
 import jax.numpy as jnp
 
+from raytrain.models.attention.mask import Mask
+
 Array = jax.Array
 
 
 def visible_keys(length: int, segment_ids: Array | None, window: int | None) -> Array:
     """The mask of causal self-attention, (batch or 1, queries, keys)."""
     distance = jnp.arange(length)[:, None] - jnp.arange(length)
-    visible = ((distance >= 0) & (distance < (window or length)))[None]
+    visible = Mask(causal=True, window=window).allows(distance)[None]
     if segment_ids is None:
         return visible
     return visible & (segment_ids[:, :, None] == segment_ids[:, None, :])
