@@ -36,7 +36,7 @@ IN_PARALLEL := -n auto --maxprocesses 8 --dist loadfile
 SLOW := -m "slow and not external and not endurance"
 # The other slow tests have deadlines, and need the machine to themselves.
 WITHOUT_DEADLINES := tests/optim tests/models tests/plan tests/trainer tests/trackers tests/storage \
-	tests/export \
+	tests/export tests/commands \
 	tests/data/test_records.py tests/data/test_other_shards.py tests/data/test_tokenize_on_ray.py \
 	tests/test_docs.py $(patsubst %,tests/cluster/test_%.py,cloud_scaling manifests) \
 	$(patsubst %,tests/checkpoint/test_%.py,buckets foreign integrity round_trip)

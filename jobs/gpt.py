@@ -2,6 +2,7 @@
 
     raytrain launch jobs/gpt.py
     raytrain launch jobs/gpt.py 'dataloader_train.source.paths=books/*.txt'
+    raytrain eval jobs/gpt.py dataloader_val.source.paths=test.txt '~trainer.max_val_iter'
 
 By default it reads the source of Python's standard library. Either way, it validates on a
 hundredth of the text, which it holds out.

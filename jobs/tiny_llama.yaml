@@ -4,6 +4,9 @@
 #
 # `raytrain models` lists the names. `_target_` names a call, and ${...} refers to another value,
 # so an override of dataloader_train.source.paths or trainer.max_iter reaches all that use it.
+# To score it on all of some other text:
+#
+#     raytrain eval jobs/tiny_llama.yaml dataloader_val.source.paths=test.txt '~dataloader_val.source.split'
 
 job: {project: examples, group: yaml, name: tiny-llama}
 

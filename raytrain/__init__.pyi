@@ -3,6 +3,7 @@
 from .callbacks.base import Callback as Callback
 from .callbacks.base import Context as Context
 from .callbacks.base import StepContext as StepContext
+from .callbacks.early_stopping import EarlyStopping as EarlyStopping
 from .checkpoint.load import load_params as load_params
 from .checkpoint.load import load_state as load_state
 from .checkpoint.manager import Checkpointer as Checkpointer
@@ -16,6 +17,7 @@ from .config.data import DataConfig as DataConfig
 from .config.ema import EMAConfig as EMAConfig
 from .config.ema import PowerEMAConfig as PowerEMAConfig
 from .config.job import JobConfig as JobConfig
+from .config.notify import NotifyConfig as NotifyConfig
 from .config.observe import NVTXConfig as NVTXConfig
 from .config.observe import ProfilingConfig as ProfilingConfig
 from .config.observe import StragglerDetectionConfig as StragglerDetectionConfig
@@ -45,6 +47,7 @@ from .data.record_source import RecordSource as RecordSource
 from .data.stream import Stream as Stream
 from .data.text import TextSource as TextSource
 from .data.token_files import TokenSource as TokenSource
+from .driver.evaluate import evaluate as evaluate
 from .driver.launch import Result as Result
 from .driver.launch import launch as launch
 from .errors import ConfigError as ConfigError
@@ -70,6 +73,8 @@ from .models.sampling import generate as generate
 from .models.vocabulary.cross_entropy import linear_cross_entropy as linear_cross_entropy
 from .trainer.model.param_roles import model_roles as model_roles
 from .trainer.state import TrainState as TrainState
+from .trainer.trained_model import load_model as load_model
+from .trainer.update.objective import Sum as Sum
 from .trainer.update.step import TrainStep as TrainStep
 
 __version__: str

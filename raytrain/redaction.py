@@ -19,7 +19,7 @@ _SIGNED = re.compile(r"(?i)(sig|signature|token|key|secret|password|credential)=
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 keys_in_use: set[str] = set()
-"""The keys that this process has read from credentials files."""
+"""The keys that this process has read from credentials files, and a webhook's URL."""
 
 
 def is_secret(name: str, parent: str = "") -> bool:
@@ -53,8 +53,13 @@ def without_secrets(text: str) -> str:
     Stricter than `redact`, whose results are stored and compared: it also hides every URL's query,
     bearer tokens and the keys in use.
     """
-    text = re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1?***", redact(text, "***"))
-    text = re.sub(r"Bearer [\w.~+/=-]+", "Bearer ***", text)
+    text = redact(without_keys(text), "***")
+    text = re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1?***", text)
+    return re.sub(r"Bearer [\w.~+/=-]+", "Bearer ***", text)
+
+
+def without_keys(text: str) -> str:
+    """`text` without the secrets that this process is known to use."""
     for key in [*keys_in_use, *(os.environ.get(name, "") for name in _KEY_VARIABLES)]:
         if len(key) >= 12:  # Shorter ones are placeholders such as "test", also found in paths.
             text = text.replace(key, "***")

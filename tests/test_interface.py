@@ -22,7 +22,7 @@ from raytrain.config.section import Section
 MADE_BY_RAYTRAIN = ("Context", "Run")
 INTERNAL = (
     *("complete", "explain_unknown", "folder", "given", "named", "noting", "overridden"),
-    *("read_batch", "rule", "batch_size"),
+    *("read_batch", "rule", "batch_size", "lacks_steps", "url_to_post_to", "would_keep"),
 )
 """Members that raytrain's own modules share, and that the manual does not offer."""
 

@@ -69,6 +69,12 @@ class Context(Protocol):
     def request(self, kind: str) -> None:
         """Ask for a "save" or a "stop", from any rank. It happens within a few steps."""
 
+    def finish(self, reason: str = "") -> None:
+        """End the run for good, once this step's hooks are done. `raytrain status` shows `reason`.
+
+        If only some ranks call it, outside a validation, all may end a few steps later.
+        """
+
 
 def tell_driver(ctx: Any, message: "EngineMessage") -> None:
     """Send one of raytrain's own messages. Only the built-in callbacks do."""

@@ -14,21 +14,28 @@ _NAME = re.compile(rf"(\d+)(\.damaged(-\d+)?|(\.\w+)?{re.escape(TEMPORARY)})?")
 
 def list_checkpoints(path: str | Location, verify: bool = False) -> list[dict[str, Any]]:
     """A row for each step, oldest first. Its `state` is `committed`, `verified`, `damaged`,
-    `set aside` or `unfinished`. Without `verify`, only missing and truncated files are noticed."""
+    `set aside` or `unfinished`. Without `verify`, only missing and truncated files are noticed.
+    `best` is true of the step that `checkpoints/best` names, if the whole folder is listed."""
     location = locate(path)
-    if checkpoints.is_step(location):
+    if checkpoints.is_step(location) or checkpoints.is_best_path(location):
         return [_row(checkpoints.find_checkpoint(location), verify)]
     folder = checkpoints.find_folder(location)
     steps = [folder / name for name in folder.list() if _NAME.fullmatch(name)]
     steps = list(filter(checkpoints.is_step, steps))
     if all(map(checkpoints.is_from_orbax, steps)) and not (location / "config.json").exists():
         checkpoints.find_checkpoint(location)  # Says what is wrong with the path.
-    return sorted((_row(step, verify) for step in steps), key=lambda row: row["step"])
+    best = str(checkpoints.best_step(folder))
+    rows = (_row(step, verify) | {"best": step.name == best} for step in steps)
+    return sorted(rows, key=lambda row: row["step"])
 
 
 def _row(step: Location, verify: bool) -> dict[str, Any]:
     named = _NAME.fullmatch(step.name)
-    row: dict[str, Any] = {"step": int(named[1]) if named else None, "path": str(step)}
+    row: dict[str, Any] = {
+        "step": int(named[1]) if named else None,
+        "path": str(step),
+        "best": False,
+    }
     row |= {"state": "committed", "bytes": None, "time": None, "metrics": {}, "problem": None}
     if ".damaged" in step.name or (step / DAMAGE).exists():
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError):

@@ -30,7 +30,7 @@ def load_params(path: str | os.PathLike[str] | Location, ema: bool | str = False
     Checksums are verified; in a folder, a damaged step gives way to the one before it. The
     path may also name a checkpoint that plain Orbax wrote.
     """
-    steps = find_candidates(Location(path), foreign=True)
+    steps = find_candidates(path, foreign=True)
     return first_whole(steps, lambda step: _load(read_alone(step), ema), warn=True)[1]
 
 
@@ -41,7 +41,7 @@ def load_state(path: str | os.PathLike[str] | Location, like: Any = None) -> Any
     `like`, a state or its `jax.eval_shape`, the result has that structure, and its types of key.
     Of the built-in trainer's checkpoint, it gives a dict of all items, such as `model` and `optim`.
     """
-    steps = find_candidates(Location(path))
+    steps = find_candidates(path)
     return first_whole(steps, lambda step: _load_state(read_alone(step), like), warn=True)[1]
 
 

@@ -73,7 +73,9 @@ class Checkpointer:
         """The step of this folder that was restored, and so is known to be whole."""
         self._has_made_room = False
         self._noted: tuple[int, Mapping[str, Any]] | None = None
-        self._scored = False
+        self._scored = self._has_read_scores = False
+        self._scores: dict[int, float] = {}
+        """The `best_metric` of the steps that are saved, or are being saved."""
         if self.location.scheme == "gs":
             kvstore_spec(self.location)  # The first caller's identity is the one that can write.
 
@@ -147,10 +149,27 @@ class Checkpointer:
 
     def note_metrics(self, step: int, values: Mapping[str, Any]) -> None:
         """Keep a step's metrics with its checkpoint, whether that is saved before or after."""
+        if self._noted and self._noted[0] == step:
+            values = {**self._noted[1], **values}
         self._noted = None if step == self._stored else (step, values)
         if self.rank == 0 and step == self._stored:
             numeric = {k: float(v) for k, v in values.items() if isinstance(v, numbers.Real)}
+            if self._settings.best_metric in numeric:
+                self._scores[step] = numeric[self._settings.best_metric]
             self._submit(lambda: self._score(step, numeric))
+
+    def would_keep(self, step: int, values: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint with these metrics would be among the best. For rank 0 to ask."""
+        settings = self._settings
+        if not isinstance(score := values.get(settings.best_metric), numbers.Real):
+            self._warn_of_no_score(step, values)
+            return False
+        if not self._has_read_scores:
+            stored = checkpoints.read_scores(self.location, settings.best_metric)
+            self._scores, self._has_read_scores = stored | self._scores, True
+        scores = {s: each for s, each in self._scores.copy().items() if s < step}
+        ranked = checkpoints.rank_steps(scores | {step: float(score)}, settings.best_mode)
+        return step in ranked[: settings.keep_best]
 
     def wait(self) -> None:
         """Wait until nothing is being written. Raises if the last save failed."""
@@ -231,9 +250,7 @@ class Checkpointer:
         if self.rank == 0:
             self._tidy(step)
 
-    def _score(self, step: int, values: dict[str, float]) -> None:
-        if self._failures:  # The step was not saved.
-            return
+    def _warn_of_no_score(self, step: int, values: Mapping[str, Any]) -> None:
         metric = self._settings.best_metric
         if self._settings.keep_best and metric not in values and not self._scored:
             logger.warning(
@@ -242,6 +259,12 @@ class Checkpointer:
                 + did_you_mean(metric, values)
             )
         self._scored = True
+
+    def _score(self, step: int, values: dict[str, float]) -> None:
+        if self._failures:  # The step was not saved.
+            self._scores.pop(step, None)
+            return
+        self._warn_of_no_score(step, values)
 
         def write() -> None:
             if checkpoints.is_committed(folder := self.location / step):

@@ -14,15 +14,14 @@ from raytrain.storage.location import Location
 def steps_to_keep(
     steps: Sequence[int], scores: Mapping[int, float], config: CheckpointConfig
 ) -> set[int]:
-    """Of `steps`, in order: the newest, the multiples and the best. Of equals the earlier wins."""
+    """Of `steps`, in order: the newest, the multiples and the best."""
     if config.keep_last is None and not (config.keep_every or config.keep_best):
         return set(steps)
     keep = set(steps[-(config.keep_last or 1) :])
     if config.keep_every:
         keep.update(step for step in steps if step % config.keep_every == 0)
-    sign = 1 if config.best_mode == "min" else -1
-    ranked = sorted((sign * scores[s], s) for s in steps if not math.isnan(scores.get(s, math.nan)))
-    return keep | {step for _, step in ranked[: config.keep_best]}
+    ranked = checkpoints.rank_steps({s: scores[s] for s in steps if s in scores}, config.best_mode)
+    return keep.union(ranked[: config.keep_best])
 
 
 class Retention:

@@ -60,8 +60,8 @@ class Starter:
     config: Config
     ranks: Agreement
     assembly: Assembly
-    report: Callable[..., None]
-    before_change: Callable[[], None]
+    report: Callable[..., None] = lambda kind, **fields: None
+    before_change: Callable[[], None] = lambda: None
 
     def start(self, resume: str | None, rescues: Sequence[Location] = ()) -> Start:
         settings = self.config.checkpoint
@@ -82,6 +82,16 @@ class Starter:
             return Start(dict(self.assembly.initialize()), {}, None, None)
         entries = plan_init(self.config, self.assembly, self.ranks)
         return Start(self._assemble(None, _Plan(), entries), {}, None, None)
+
+    def weights(self, reader: StepReader, ema: bool | str) -> Items:
+        """The model's variables, or an average, with whatever the assembly wants of `optim`."""
+        plan = self._plan_model(reader, excused=set(), ema_as_weights=ema)
+        plan.sources |= {("optim", at): ("optim", at) for at in self.assembly.wanted["optim"]}
+        self.assembly.prepare(plan.sources.keys(), set())
+        self.assembly.read(reader, plan.sources)
+        for note in plan.notes:
+            self._say("WARNING", note)
+        return self.assembly.finish()
 
     def _agree(self, find: Callable[[], list[Location]]) -> list[Location]:
         return agreed_steps(find, self.ranks, self.config.checkpoint.timeout)
@@ -150,7 +160,9 @@ class Starter:
         items = self._assemble(reader, plan, [e for e in entries if e.offers])
         return Start(items, meta, str(reader.step), origin)
 
-    def _plan_model(self, reader: StepReader, excused: set[str], ema_as_weights: bool) -> _Plan:
+    def _plan_model(
+        self, reader: StepReader, excused: set[str], ema_as_weights: bool | str
+    ) -> _Plan:
         stored, wanted = reader.arrays.get("model", {}), self.assembly.wanted.get("model", {})
         known, settings = self.assembly.model_paths, self.config.checkpoint
         pairs = matching.pair_up(
@@ -165,8 +177,8 @@ class Starter:
         fit.missing = [path for path in fit.missing if path not in excused]
         plan = _Plan(notes=fit.notes("Weights"))
         plan.add("model", fit)
-        plan.merged, plan.has_averages = len(offer.merges.keys() & fit.loaded), ema_as_weights
-        averages = matching.ema_sources(reader, True) if ema_as_weights else {}
+        plan.merged, plan.has_averages = len(offer.merges.keys() & fit.loaded), bool(ema_as_weights)
+        averages = matching.ema_sources(reader, ema_as_weights) if ema_as_weights else {}
         for path in fit.loaded:
             plan.sources["model", path] = offer.source(path, averages)
         return plan

@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 
 import raytrain
-from raytrain.cli.jobs import Address, Job, Overrides, leave_accelerators_alone, say
-from raytrain.cli.runs import AsJson
+from raytrain.cli.options import Address, AsJson, Job, Overrides, leave_accelerators_alone, say
 from raytrain.errors import ConfigError, RunStopped
 
 

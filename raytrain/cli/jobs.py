@@ -3,28 +3,25 @@
 import collections
 import contextlib
 import json
-import os
 import sys
 from typing import Annotated, Any
 
 import typer
 
 import raytrain
-from raytrain.cli.runs import AsJson
+from raytrain.cli.options import (
+    Address,
+    AllowChanges,
+    AsJson,
+    Job,
+    Overrides,
+    leave_accelerators_alone,
+    say,
+)
 
-Job = Annotated[str, typer.Argument(help="A Python file with make_config(), or a YAML file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(help="a.b=value, +a.b=value or ~a.b")]
-Address = Annotated[str | None, typer.Option(help="The Ray cluster to join.")]
 Resume = Annotated[
     str | None, typer.Option(metavar="PATH", help="Continue this checkpoint or run in full.")
 ]
-_CHANGES_HELP = "Resume though the model, optimizer, data or seed changed."
-AllowChanges = Annotated[bool, typer.Option("--allow-changes", help=_CHANGES_HELP)]
-
-
-def leave_accelerators_alone() -> None:
-    """Keep this process on the CPU. The accelerators belong to the workers of this or any job."""
-    os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def launch(
@@ -48,10 +45,6 @@ def launch(
         config.pretty_print()
     else:
         raytrain.launch(config, address, local=local, resume=resume, allow_changes=allow_changes)
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def doctor(

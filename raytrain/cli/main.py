@@ -9,14 +9,16 @@ import traceback
 import typer
 
 from raytrain import __version__
-from raytrain.cli import data, jobs, runs
+from raytrain.cli import data, experiments, jobs, runs
 from raytrain.errors import ConfigError, RaytrainError, RunStopped
 from raytrain.records.formatting import printable
+from raytrain.views.log_messages import show_log_plainly
 
 COMMANDS = (
-    *(jobs.launch, jobs.doctor, jobs.drill, jobs.plan, jobs.export, jobs.models),
+    *(jobs.launch, experiments.sweep, experiments.evaluate),
+    *(jobs.doctor, jobs.drill, jobs.plan, jobs.export, jobs.models),
     *(data.tokenize, data.data),
-    *(runs.status, runs.runs, runs.metrics, runs.report, runs.checkpoints),
+    *(runs.status, runs.logs, runs.metrics, runs.checkpoints, experiments.runs, experiments.report),
     *(runs.save, runs.profile, runs.stop),
 )
 
@@ -44,7 +46,7 @@ def build_app() -> typer.Typer:
         """Train JAX models on Ray."""
 
     for command in COMMANDS:
-        app.command()(command)
+        app.command("eval" if command is experiments.evaluate else None)(command)
     return app
 
 
@@ -52,6 +54,7 @@ def main() -> None:
     """Exit with 0 when done, 1 on failure, 2 on invalid input, and 128+N after signal N."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Output may quote data in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
+    show_log_plainly()
     try:
         build_app()(prog_name="raytrain")
     except RunStopped as stop:

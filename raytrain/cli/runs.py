@@ -4,22 +4,18 @@ import contextlib
 import json
 import sys
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from raytrain.cli.options import AsJson, Run, say
 from raytrain.errors import ConfigError, RaytrainError, StorageError
 from raytrain.records.formatting import local_time, printable
 
-Run = Annotated[str, typer.Argument(help="A run folder: ROOT/PROJECT/GROUP/NAME, a path or URL.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Timeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the outcome.")]
 
 TIMEOUT = 1800.0
 WATCH_SECONDS = 2.0
-_ROOT_HELP = "A root, project or group. Default: $RAYTRAIN_ROOT or ~/raytrain-runs."
 _HEADER = ("STEP", "STATE", "SIZE", "SAVED", "")
 
 
@@ -57,28 +53,6 @@ def status(
         time.sleep(WATCH_SECONDS)
 
 
-def runs(
-    root: Annotated[str | None, typer.Argument(help=_ROOT_HELP)] = None, as_json: AsJson = False
-) -> None:
-    """List the runs under a root, the most recent first."""
-    from raytrain.config.job import JobConfig
-    from raytrain.records.encoding import to_json
-    from raytrain.run.status import list_runs
-    from raytrain.storage.location import Location
-
-    folder = Location(root or JobConfig().root)
-    # Before the first launch, the default root does not exist.
-    found = list_runs(folder) if root or folder.exists() else []
-    if as_json:
-        print(to_json(found, indent=2))
-    elif not found:
-        print(f"There are no runs under {folder}.")
-    else:
-        from raytrain.views.status import runs_table
-
-        print(runs_table(found))
-
-
 def metrics(run: Run) -> None:
     """Print one JSON line for each logged step, in order."""
     from raytrain.records.encoding import to_json
@@ -89,17 +63,34 @@ def metrics(run: Run) -> None:
     sys.stdout.flush()
 
 
-def report(run: Run, output: Output = Path("report.html")) -> None:
-    """Write one self-contained HTML page about a run."""
-    from raytrain.views.report import render_report
+def logs(
+    run: Run,
+    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank's output.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until the run ends.")] = False,
+) -> None:
+    """Print the output of a run's driver and ranks, over all launches and attempts."""
+    from raytrain.records.history import open_run
+    from raytrain.run.lease import live_holder
+    from raytrain.run.logs import LogFollower
+    from raytrain.run.status import current_summary
+    from raytrain.views.logs import launch_heading, log_line
 
-    page = render_report(run).encode(errors="replace")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(page)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {output}: {error.strerror}. Give -o a file.") from None
-    print(f"Wrote {output}")
+    folder = open_run(run)
+    follower, last = LogFollower(folder, rank), None
+    while True:
+        # Asked first, since a launch writes its last lines just before it lets go of the run.
+        is_live = follow and live_holder(folder)
+        for launch, lines in follower.news():
+            heading, last = [launch_heading(launch)] * (launch != last), launch
+            print(*heading, *(log_line(line, rank is None) for line in lines), sep="\n", flush=True)
+        if not is_live:
+            break
+        time.sleep(WATCH_SECONDS)
+    if last is None:
+        hosts = current_summary(folder)[0].hosts
+        if rank is not None and hosts and rank >= hosts:
+            raise ConfigError(f"--rank: the run's last rank is {hosts - 1}.")
+        say(f"{'The run' if rank is None else f'Rank {rank}'} has no output.")
 
 
 def checkpoints(
@@ -128,7 +119,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
     shown = {k: v for k, v in row["metrics"].items() if k == "loss" or k.startswith("val/")}
     return [
         str(row["step"]),
-        row["state"],
+        row["state"] + ", best" * row["best"],
         "" if row["bytes"] is None else f"{row['bytes'] / 1e6:,.1f} MB",
         local_time(row["time"]) if row["time"] else "",
         row["problem"] or " ".join(f"{name}={value:.4g}" for name, value in shown.items()),

@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from urllib.parse import urlsplit
 
@@ -82,7 +82,7 @@ def check_devices_are_free(config: Config, address: str | None) -> None:
 
 def connect(config: Config, address: str | None) -> AbstractContextManager[bool]:
     """`connect_to`, where a private cluster has the job's hosts."""
-    return connect_to(address, lambda: _private_cluster(config))
+    return connect_to(address, lambda: private_cluster([config]))
 
 
 @contextmanager
@@ -169,28 +169,37 @@ def _initialize(address: str) -> None:
             signal.signal(signal.SIGTERM, on_sigterm)
 
 
-def _private_cluster(config: Config) -> LocalCluster:
-    cluster = config.cluster
-    wanted = requested_accelerator(cluster)
-    if wanted in ("gpu", "tpu") and not installed_platform(wanted):
-        raise ConfigError(
-            f"The job asks for {wanted.upper()}s, and no Ray cluster was given. "
-            f"{missing_plugin(wanted)} Or pass --address, or set cluster.accelerator=cpu."
-        )
+def cpus_needed(config: Config) -> int:
+    """The CPUs that a private cluster must declare for one run."""
+    hosts = config.cluster.hosts + config.recovery.spare_hosts
+    return math.ceil(hosts * max(config.cluster.cpus_per_host, 1))
+
+
+def private_cluster(configs: Sequence[Config], cpus: int = 0) -> LocalCluster:
+    """One node, with room for any one of these jobs, and with at least `cpus`."""
+    wanted = {requested_accelerator(config.cluster) for config in configs}
+    for kind in wanted & {"gpu", "tpu"}:
+        if not installed_platform(kind):
+            raise ConfigError(
+                f"The job asks for {kind.upper()}s, and no Ray cluster was given. "
+                f"{missing_plugin(kind)} Or pass --address, or set cluster.accelerator=cpu."
+            )
     gpus, tpus = (
-        None if wanted in (kind, "auto") and installed_platform(kind) else 0
+        None if wanted & {kind, "auto"} and installed_platform(kind) else 0
         for kind in ("gpu", "tpu")
     )
-    resources = {}
-    if cluster.accelerator_type and is_tpu_type(cluster.accelerator_type):
-        # Ray learns the generation from the metadata server, which a private cluster never asks.
-        resources[f"accelerator_type:{ray_accelerator_type(cluster.accelerator_type)}"] = 1
-    hosts = cluster.hosts + config.recovery.spare_hosts
+    # Ray learns a TPU's generation from the metadata server, which a private cluster never asks.
+    types = filter(None, (config.cluster.accelerator_type for config in configs))
+    resources = {f"accelerator_type:{ray_accelerator_type(t)}": 1 for t in types if is_tpu_type(t)}
+    cpus = max(cpus, *map(cpus_needed, configs))
+    side_by_side = min(cpus // cpus_needed(configs[0]), len(configs))
     return LocalCluster(
-        cpus=math.ceil(hosts * max(cluster.cpus_per_host, 1)),
+        cpus=cpus,
         gpus=gpus,
         tpus=tpus,
         resources=resources,
         labels={PRIVATE_LABEL: "true"},
-        prestart=2 * cluster.hosts,  # Each host's keeper and first worker.
+        prestart=2
+        * configs[0].cluster.hosts
+        * side_by_side,  # Each host's keeper and first worker.
     )

@@ -45,12 +45,12 @@ class _Keeper:
 class RayFleet:
     """Implements `membership.Fleet`. Any thread may `tell`; the rest is for one thread."""
 
-    def __init__(self, config: Config, job: Job, embedded: bool) -> None:
-        self.can_exclude = not embedded
+    def __init__(self, config: Config, job: Job) -> None:
         recovery, env = config.recovery, dict(config.cluster.env)
         self._recovery, self._shared_job = recovery, ray.put(job)
         self._settings = KeeperSettings(env, recovery.freeze_timeout, recovery.snapshot_memory)
         self._pool = Pool(config.cluster, spare_hosts=config.recovery.spare_hosts)
+        self.can_exclude = not self._pool.is_private
         self._head, self._supply = Head(ray.get_runtime_context().gcs_address), Supply()
         self._keepers: dict[str, _Keeper] = {}
         self._gone: set[str] = set()

@@ -1,6 +1,8 @@
-"""Processes on a job's hosts that run a function and answer within a deadline, for `doctor`."""
+"""Processes on a job's hosts that run a function and answer within a deadline, for `doctor`
+and `eval`."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,11 +28,31 @@ class FailedCheck:
     kind: str = "error"
     """The kind of incident that it would be in a run, or `hang`."""
     error_class: type[BaseException] = Exception
+    detail: str = ""
+    """Its traceback."""
 
     @classmethod
     def of(cls, error: BaseException) -> "FailedCheck":
         name = "" if isinstance(error, RaytrainError) else f"{type(error).__name__}: "
         return cls(f"{name}{error}", error_class=type(error))
+
+
+def classified(check: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a check return a `FailedCheck` whose kind tells its own fault from a lost peer."""
+
+    @functools.wraps(check)
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return check(*arguments)
+        except Exception as error:
+            from raytrain.engine.failures import describe_failure
+
+            failure = describe_failure(error)
+            # The class of a runtime's error may not survive pickling.
+            error_class = type(error) if isinstance(error, RaytrainError) else Exception
+            return FailedCheck(failure.cause, failure.kind, error_class, failure.detail)
+
+    return guarded
 
 
 def _inspector_class() -> Any:
@@ -77,7 +99,7 @@ class Inspectors:
             left = max(deadlines[host] for host in pending.values()) - time.monotonic()
             if left <= 0:
                 break
-            for done in ray.wait(list(pending), timeout=left)[0]:
+            for done in ray.wait(list(pending), timeout=min(left, 60))[0]:
                 host = pending.pop(done)
                 results[host] = _result(done)
                 if isinstance(results[host], FailedCheck) and not _is_secondary(results[host]):

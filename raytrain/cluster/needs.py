@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from raytrain import accelerators
 from raytrain.accelerators import TpuSlice
@@ -29,6 +30,10 @@ class Node:
     address: str
     resources: Mapping[str, float]
     labels: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "Node":
+        return cls(row["NodeID"], row["NodeManagerAddress"], row["Resources"], row["Labels"])
 
     @property
     def accelerator_type(self) -> str | None:

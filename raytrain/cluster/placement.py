@@ -76,6 +76,11 @@ class Pool:
         return self._need.unit_size
 
     @property
+    def is_private(self) -> bool:
+        """Whether raytrain has started the cluster on this machine, so it has no other node."""
+        return any(PRIVATE_LABEL in node.labels for node in self._nodes.values())
+
+    @property
     def least(self) -> int:
         """The fewest hosts to train on."""
         return self._in_units(self._cluster.min_hosts or self.wanted) * self.unit_size
@@ -142,9 +147,7 @@ class Pool:
         known = self._nodes
         self._nodes, self._dead = {}, []
         for row in ray.nodes():
-            node = known.get(row["NodeID"]) or Node(
-                row["NodeID"], row["NodeManagerAddress"], row["Resources"], row["Labels"]
-            )
+            node = known.get(row["NodeID"]) or Node.from_row(row)
             if row["Alive"]:
                 self._nodes[node.id] = node
             else:
@@ -287,7 +290,7 @@ class Pool:
         if not self._started and fits >= self.wanted and all(r.place for r in self._pending):
             return  # The hosts are about to come, and calls to Ray would delay the first step.
         self._next_review = now + REVIEW_SECONDS + len(self._nodes) / 100
-        private = any(PRIVATE_LABEL in node.labels for node in self._nodes.values())
+        private = self.is_private
         grows = False if private else ray_internals.has_autoscaler()
         settled = private or (not self._started and now - self._last_join > JOIN_SECONDS)
         self._is_exhausted = fits < self.least and grows is False

@@ -10,7 +10,7 @@ MARK = "# overridden"
 def show(value: Any) -> str:
     """One value of `to_dict()`, on one line."""
     if isinstance(value, dict):
-        if _is_leaf(value) and (name := value.get("_object_") or value.get("_summary_")):
+        if is_leaf(value) and (name := value.get("_object_") or value.get("_summary_")):
             return str(name) if "_object_" in value else f"<{name}>"
         entries = {key: item for key, item in value.items() if key != "_partial_"}
         if head := entries.pop("_target_", None) or entries.pop("_instance_", None):
@@ -23,7 +23,8 @@ def show(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _is_leaf(value: dict[str, Any]) -> bool:
+def is_leaf(value: dict[str, Any]) -> bool:
+    """Whether a dict of `to_dict()` stands for one value, such as a function."""
     return value.keys() <= {"_object_", "_closure_", "_summary_"}
 
 
@@ -36,7 +37,7 @@ def render(data: dict[str, Any], overridden: Collection[str], use_color: bool) -
             path = prefix + key
             if isinstance(value, list) and any(isinstance(item, dict) for item in value):
                 value = {str(index): item for index, item in enumerate(value)}
-            branch = isinstance(value, dict) and not _is_leaf(value)
+            branch = isinstance(value, dict) and not is_leaf(value)
             # An entry that was removed has no line, so the one above it takes the mark.
             inside = [p[len(path) + 1 :] for p in overridden if p.startswith(f"{path}.")]
             shown = {*value, *(name.split(".")[0] for name in value)} if branch else set()

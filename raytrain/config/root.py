@@ -1,7 +1,7 @@
 """The whole job, and the checks that span its sections."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -18,9 +18,10 @@ from raytrain.config.job import JobConfig
 from raytrain.config.loop import REPLACED_BY_LOOP, loop_problems
 from raytrain.config.loss import loss_parameters
 from raytrain.config.mesh_sizes import check_sizes
+from raytrain.config.notify import NotifyConfig
 from raytrain.config.optimizers import AdamWConfig, OptimizerConfig, Patterns
 from raytrain.config.parse.builder import build_field
-from raytrain.config.parse.overrides import apply_overrides
+from raytrain.config.parse.overrides import apply_overrides, parse_override
 from raytrain.config.pretty import render
 from raytrain.config.recovery import RecoveryConfig
 from raytrain.config.scheduler import SchedulerConfig
@@ -67,6 +68,8 @@ class Config(Section):
     """Saving, and what the run starts from."""
     recovery: RecoveryConfig = pydantic.Field(default_factory=RecoveryConfig)
     """What happens when something fails."""
+    notify: NotifyConfig = pydantic.Field(default_factory=NotifyConfig)
+    """A webhook to tell when the run ends or is in trouble."""
     upload_reproducible_setup: bool = False
     """Also store the job's code in the run folder. The config, the command line, package versions
     and the git state are always stored."""
@@ -147,18 +150,25 @@ class Config(Section):
         """A validated copy with `a.b=value`, `+a.b=value` and `~a.b` applied, all together."""
         if self._folder:
             self._folder.activate()
-        config, paths = apply_overrides(type(self), self, overrides)
-        config = config.noting(self._folder, self._overridden | paths)
+        config = self._with_overrides(overrides)
         config.validate()
         return config
 
-    def validate(self) -> None:  # type: ignore[override]
-        """Raise a ConfigError for whatever the config alone shows to be wrong."""
+    def _with_overrides(self, overrides: Iterable[str]) -> Self:
+        config, paths = apply_overrides(type(self), self, overrides)
+        return config.noting(self._folder, self._overridden | paths)
+
+    def validate(self, *, to_train: bool = True) -> None:  # type: ignore[override]
+        """Raise a ConfigError for whatever the config alone shows to be wrong.
+
+        A job that is only evaluated need not be fit `to_train`: its batch may not suit its mesh.
+        """
         if self._folder:
             self._folder.activate()
         problems = list(_call_problems(self, ()))
         problems += _raised_by(lambda config: config.job.path, self)
-        problems += _raised_by(check_sizes, self)
+        if to_train:
+            problems += [*_raised_by(check_sizes, self), *_length_problems(self)]
         if self.loss is not None and self.trainer.type is None:
             problems += _raised_by(loss_parameters, self.loss)
         if problems:
@@ -178,7 +188,8 @@ class HeldOutConfig(Config):
     """A `Config` that, without a `dataloader_val`, validates on what its training source holds out.
 
     That source is given `split="train"`, and validation makes the same call with
-    `split="validation"`. One override of the training files then moves both.
+    `split="validation"`. One override of the training files then moves both. An override of a field
+    of `dataloader_val` starts from that call, and with other `paths` takes all of those files.
     """
 
     @property
@@ -194,6 +205,36 @@ class HeldOutConfig(Config):
         source = Lazy(train.source.target, {**train.source.kwargs, "split": "validation"})
         return {"val": train.replace(source=source, shuffle=None)}
 
+    def _with_overrides(self, overrides: Iterable[str]) -> Self:
+        keys = {each: parse_override(each).keys for each in overrides if each != "--"}
+        inside = [each for each in keys if keys[each][0] == "dataloader_val"]
+        fields = {keys[each][1:] for each in inside}
+        is_edit = all(path and path[0] in DataConfig.model_fields for path in fields)
+        is_new_source = fields & {("source",), ("source", "_target_")}
+        if self.dataloader_val is not None or not inside or not is_edit or is_new_source:
+            return super()._with_overrides(overrides)
+        config = super()._with_overrides(each for each in overrides if each not in inside)
+        data = config.validation_sets["val"]
+        if ("source", "paths") in fields:
+            data = data.replace(
+                source=Lazy(data.source.target, {**data.source.kwargs, "split": None})
+            )
+        return config.replace(dataloader_val=data)._with_overrides(inside)
+
+
+def require_model(config: Any, function: str) -> None:
+    """Refuse what is no job, or is one with a loop of its own."""
+    if not isinstance(config, Config):
+        raise ConfigError(
+            f"{function} takes an rt.Config, not a {type(config).__name__}. rt.load_config reads "
+            "one from a job file."
+        )
+    if config.loop is not None:
+        raise ConfigError(
+            f"Cannot {function.replace('_', ' the ')}: the job has a `loop` of its own, and no "
+            "`model`. Read its state with rt.load_state."
+        )
+
 
 def data_sections(config: Config) -> dict[str, DataConfig]:
     """The data that a launch would open, by the name of its field."""
@@ -202,6 +243,20 @@ def data_sections(config: Config) -> dict[str, DataConfig]:
     return (
         {"dataloader_train": config.dataloader_train, **fields} if config.dataloader_train else {}
     )
+
+
+def _length_problems(config: Config) -> Iterator[Problem]:
+    trainer, schedule = config.trainer, config.scheduler
+    if trainer.max_epochs and trainer.max_iter:
+        advice = "Remove that with ~trainer.max_iter."
+        yield ("trainer", "max_epochs"), f"takes the place of trainer.max_iter. {advice}"
+    if trainer.max_epochs and not config.dataloader_train:
+        yield ("trainer", "max_epochs"), "needs a dataloader_train. Set trainer.max_iter instead."
+    if isinstance(schedule, SchedulerConfig) and schedule.lacks_steps and not trainer.max_epochs:
+        if trainer.max_iter:
+            yield from _raised_by(lambda last: schedule.replace(steps=last), trainer.max_iter)
+        else:
+            yield ("scheduler", "steps"), "is needed for a decay, since the run has no last step."
 
 
 def _raised_by(check: Callable[[Any], Any], value: Any) -> list[Problem]:

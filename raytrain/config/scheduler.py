@@ -9,7 +9,7 @@ from raytrain.config.section import TolerantSection
 
 
 class SchedulerConfig(TolerantSection):
-    """A constant rate, or a linear warm-up followed by a linear or cosine decay."""
+    """An optional linear warm-up, and then a constant rate, or a linear or cosine decay."""
 
     scheduler_type: Literal["linear", "cosine"] | None = None
     """The shape of the decay. None keeps the rate constant."""
@@ -20,9 +20,14 @@ class SchedulerConfig(TolerantSection):
     warmup_steps: Annotated[int, Field(ge=0)] | None = None
     """Steps over which the rate rises linearly from 1e-8. They count within `steps`."""
     steps: Annotated[int, Field(ge=1)] | None = None
-    """The step at which the decay ends."""
+    """The step at which the decay ends. By default, the last of the run."""
     exponent: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
     """The power to which the decay curve, which runs from 1 to 0, is raised."""
+
+    @property
+    def lacks_steps(self) -> bool:
+        """Whether it decays over the length of the run."""
+        return self.scheduler_type is not None and self.steps is None
 
     @pydantic.field_validator("scheduler_type", mode="before")
     @classmethod
@@ -33,7 +38,6 @@ class SchedulerConfig(TolerantSection):
     def _consistent(self) -> Self:
         if self.scheduler_type is None:
             shaping = {
-                "warmup_steps": bool(self.warmup_steps),
                 "learning_rate_end": self.learning_rate_end is not None,
                 "exponent": self.exponent != 1,
             }
@@ -41,16 +45,12 @@ class SchedulerConfig(TolerantSection):
                 if given:
                     raise ValueError(
                         f"{field} does nothing at a constant rate: unset it, or set "
-                        "scheduler_type to 'linear' or 'cosine' and give steps"
+                        "scheduler_type to 'linear' or 'cosine'"
                     )
             return self
-        if self.steps is None:
-            raise ValueError(
-                f"scheduler_type '{self.scheduler_type}' needs steps, usually trainer.max_iter"
-            )
         if self.scheduler_type == "linear" and self.learning_rate_end is None:
             raise ValueError("scheduler_type 'linear' needs learning_rate_end, for example 0")
-        if (self.warmup_steps or 0) >= self.steps:
+        if self.steps is not None and (self.warmup_steps or 0) >= self.steps:
             raise ValueError(
                 f"warmup_steps ({self.warmup_steps}) must be less than steps ({self.steps}), "
                 "which includes the warm-up"

@@ -61,7 +61,10 @@ class TrainerConfig(Section):
     }
 
     max_iter: PositiveInt | None = None
-    """The last step. Without one, the run goes on until it is stopped."""
+    """The last step. Without it and `max_epochs`, the run goes on until it is stopped."""
+    max_epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """The run's length in passes over the training data, in place of `max_iter`. The driver opens
+    the data to count it."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds the weights, the order of the data and each step's random keys."""
     grad_accum_iter: PositiveInt = 1

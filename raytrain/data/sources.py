@@ -38,8 +38,16 @@ class Sources:
     the training mixture.
     """
 
-    def __init__(self, config: Config, rank: int, gather: Callable[[Any], list[Any]]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        rank: int,
+        gather: Callable[[Any], list[Any]],
+        *,
+        with_training_data: bool = True,
+    ) -> None:
         self._config, self._rank, self._gather = config, rank, gather
+        self._opens_training_data = with_training_data
         self.validation_sets = config.validation_sets if config.trainer.run_validation else {}
         self.record: dict[str, Any] = {}
         self._original_totals: Totals | None = None
@@ -52,6 +60,9 @@ class Sources:
         self._had_old_tokens = bool(meta.get("data")) and "token_rules" not in self.record
         if not meta.get("data") or ("sources" in meta and "original_totals" not in self.record):
             return
+        if not self._opens_training_data:  # It alone tells how that run split its data.
+            self._opens_training_data = True
+            self._open()
         totals = self.record["original_totals"] = dict(self.record.get("original_totals", {}))
         known = {}
         for name, source, _ in parts_of(self.train):
@@ -139,7 +150,7 @@ class Sources:
         return lanes
 
     def _open(self) -> None:
-        data = self._config.dataloader_train
+        data = self._config.dataloader_train if self._opens_training_data else None
         self.train = data and open_source(data, _TRAIN)
         sets = self.validation_sets.items()
         self.validation = {name: open_source(data, validation_field(name)) for name, data in sets}

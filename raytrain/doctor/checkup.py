@@ -14,11 +14,12 @@ from typing import Any
 from raytrain.cluster.connect import connect, prepare_environment
 from raytrain.cluster.inspectors import Inspectors, Site, take_hosts
 from raytrain.config.root import Config, data_sections
+from raytrain.data.length import in_steps
 from raytrain.doctor import device_checks, host_checks
 from raytrain.doctor.examiner import Examiner
 from raytrain.doctor.findings import Findings
 from raytrain.errors import ConfigError
-from raytrain.host import vitals
+from raytrain.host import runtime, vitals
 from raytrain.jobfile.bundle import CodeBundle, dump_config
 from raytrain.protocol.hosts import Host, attempt_environments
 from raytrain.run.checkpoints import checkpoints_location
@@ -53,7 +54,7 @@ def examine(
             return findings.as_json()
         inspectors = stack.enter_context(site.without_devices())
         checkup = _Checkup(config, site, Examiner(site, inspectors, seconds))
-        return checkup.run(job, lambda: check_launch(config, resume, allow_changes), say)
+        return checkup.run(job, lambda: check_launch(in_steps(config), resume, allow_changes), say)
 
 
 class _Checkup:
@@ -185,7 +186,7 @@ class _Checkup:
         with self._site.with_devices(hosts) as inspectors:
             self._examiner.keep_evidence(hosts, inspectors)
             calls = {h: (h, dict(cluster.env), pinned if h is hosts[0] else None) for h in hosts}
-            results = inspectors.call(device_checks.prepare, calls, self._seconds)
+            results = inspectors.call(runtime.prepare, calls, self._seconds)
             ready = self._passed(check, results)
             starts = {}
             for group in (each for each in groups if ready.keys() >= set(each)):

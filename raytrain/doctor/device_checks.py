@@ -1,19 +1,15 @@
 """The checks of a host's devices. They run in a process that has reserved the devices."""
 
 import functools
-import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from raytrain.cluster.inspectors import FailedCheck
-from raytrain.errors import RaytrainError
-from raytrain.host.devices import set_environment, wait_for_devices, worker_environment
-from raytrain.host.keeper import find_port
+from raytrain.cluster.inspectors import classified
+from raytrain.host.runtime import join_peers
 from raytrain.protocol.hosts import Host
-from raytrain.protocol.messages import Failure
 
 ACCELERATOR_BYTES = 256 * 2**20
 """Bytes that each device adds to an all-reduce: enough to measure bandwidth, not latency."""
@@ -21,51 +17,19 @@ CPU_BYTES = 8 * 2**20
 REPEATS = 3
 
 
-def _classified(check: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a check return a `FailedCheck` whose kind tells its own fault from a lost peer."""
-
-    @functools.wraps(check)
-    def guarded(*arguments: Any) -> Any:
-        try:
-            return check(*arguments)
-        except Exception as error:
-            from raytrain.engine.failures import describe_failure
-
-            failure = describe_failure(error)
-            # The class of a runtime's error may not survive pickling.
-            error_class = type(error) if isinstance(error, RaytrainError) else Exception
-            return FailedCheck(failure.cause, failure.kind, error_class)
-
-    return guarded
-
-
-def prepare(host: Host, env: Mapping[str, str], port: int | None) -> tuple[int, int]:
-    """Set a worker's environment. Returns the process id, and a port for JAX's coordinator."""
-    set_environment(worker_environment(host, env))
-    import jax  # noqa: F401  Imported now, so that it does not count against the next check.
-
-    if isinstance(found := find_port(host.address, port), Failure):
-        raise RaytrainError(found.cause)
-    return os.getpid(), found.port
-
-
-@_classified
+@classified
 def start(
     host: Host, env: Mapping[str, str | None], coordinator: tuple[str, int], hosts: int, rank: int
 ) -> dict[str, Any]:
     """Start JAX with the other hosts of the group, and name this host's devices."""
     import jax
 
-    from raytrain.host import collectives
-
-    set_environment(env)
-    wait_for_devices(host)
-    collectives.initialize(coordinator, hosts, rank, host.address)
+    join_peers(host, env, coordinator, hosts, rank)
     devices = jax.local_devices()
     return {"count": len(devices), "kind": devices[0].device_kind}
 
 
-@_classified
+@classified
 def within_host() -> float | None:
     """The bandwidth of each device in an all-reduce over the host's. None for a lone device."""
     import jax
@@ -73,7 +37,7 @@ def within_host() -> float | None:
     return _all_reduce(np.array(jax.local_devices())[:, None])
 
 
-@_classified
+@classified
 def between_hosts() -> float | None:
     """The bandwidth of a host whose devices each all-reduce with their peers on the others."""
     import jax

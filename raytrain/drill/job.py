@@ -11,9 +11,11 @@ from raytrain.config.checkpoint import JitConfig, ObjectStoreConfig
 from raytrain.config.cluster import ClusterConfig, ModelParallelConfig
 from raytrain.config.core.lazy import lazy
 from raytrain.config.job import JobConfig
+from raytrain.config.notify import NotifyConfig
 from raytrain.config.observe import ProfilingConfig, StragglerDetectionConfig, TrackersConfig
 from raytrain.config.recovery import RecoveryConfig
 from raytrain.config.root import Config
+from raytrain.data.length import in_steps
 from raytrain.drill.callback import DrillCallback
 from raytrain.driver.launch import launch
 from raytrain.errors import ConfigError, RaytrainError
@@ -53,7 +55,7 @@ class DrillJob:
 
     def config(self) -> Config:
         """The job's model or loop, its data and its callbacks, on two CPU hosts and in scratch."""
-        config = load_config(self.path, self.overrides)
+        config = in_steps(load_config(self.path, self.overrides))
         root, project, group, name = self.run_dir.rsplit(os.sep, 3)
         parallel = _parallel(config)
         env = {k: v for k, v in config.cluster.env.items() if not k.startswith(_DEVICE_VARIABLES)}
@@ -92,6 +94,7 @@ class DrillJob:
                 jit=JitConfig(),
             ),
             recovery=RecoveryConfig(grow_delay=0, **config.recovery.model_dump(include=kept)),
+            notify=NotifyConfig(),
             upload_reproducible_setup=False,
         )
         config.validate()

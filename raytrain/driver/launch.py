@@ -7,6 +7,8 @@ from functools import partial
 
 from raytrain.cluster.connect import check_devices_are_free, connect, prepare_environment
 from raytrain.config.root import Config
+from raytrain.data.length import in_steps
+from raytrain.driver.local import start_devices, train_here
 from raytrain.errors import ConfigError
 from raytrain.jobfile.bundle import CodeBundle, dump_config
 from raytrain.run.checkpoints import checkpoints_location
@@ -49,28 +51,39 @@ def launch(
     if local and address:
         raise ConfigError("--local trains in this process, so it cannot be used with --address.")
     config.validate()
-    path = absolute_path(resume)
-    if not local:
+    if local and config.trainer.max_epochs:
+        start_devices(config)  # Opening the data to count it may start JAX, with other devices.
+    elif not local:
         prepare_environment(address)
         check_devices_are_free(config, address)
+    config = in_steps(config)
     code = CodeBundle.collect(config) if not local or config.upload_reproducible_setup else None
-    pickled = b"" if local else dump_config(config)
-    archive = code.archive() if code and config.upload_reproducible_setup else None
+    return drive(config, code, address, local, absolute_path(resume), allow_changes)
 
+
+def drive(
+    config: Config,
+    code: CodeBundle | None,
+    address: str | None,
+    local: bool,
+    resume: str | None,
+    allow_changes: bool,
+) -> Result:
+    """Be the driver of one launch, of a config that has been checked and is `in_steps`."""
     session = Session(config)
-    check = partial(check_launch, config, path, allow_changes, session.rescues.find_at_launch)
+    pickled = b"" if local else dump_config(config)
+    archive = code.archive(session.webhook) if code and config.upload_reproducible_setup else None
+    check = partial(check_launch, config, resume, allow_changes, session.rescues.find_at_launch)
     with session.open(check, archive):
         if session.earlier_outcome:
             outcome = session.earlier_outcome
         elif local or code is None:
-            from raytrain.driver.local import train_here
-
-            outcome = train_here(session, path)
+            outcome = train_here(session, resume)
         else:
-            with connect(config, address) as embedded:
+            with connect(config, address):
                 from raytrain.driver.on_ray import train_on_ray
 
-                outcome = train_on_ray(session, code, pickled, path, embedded)
+                outcome = train_on_ray(session, code, pickled, resume)
         session.outcome = outcome
     checkpoint = checkpoints_location(config) / outcome.step
     if session.found.checkpoint and session.found.step == outcome.step and not checkpoint.exists():

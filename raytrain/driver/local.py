@@ -8,7 +8,9 @@ from typing import Any
 
 from raytrain.config.cluster import requested_accelerator
 from raytrain.config.root import Config
+from raytrain.driver.local_output import as_rank_0
 from raytrain.errors import ConfigError, RunFailed
+from raytrain.host.devices import set_environment, with_xla_flags
 from raytrain.protocol import messages
 from raytrain.protocol.link import Link
 from raytrain.protocol.messages import EngineMessage, Outcome, Ready, SlowRanks
@@ -19,8 +21,12 @@ from raytrain.storage.preflight import check_probe, remove_probe, write_probe
 POLL_SECONDS = 0.05
 
 
-def _devices(config: Config) -> list[Any]:
+def start_devices(config: Config) -> list[Any]:
     """This machine's accelerators. On CPUs, one virtual device for each that the job would have."""
+    os.environ.update(config.cluster.env)
+    present = os.environ.get("XLA_FLAGS", "").split()
+    flags = [flag for flag in config.trainer.cudnn.xla_flags() if flag not in present]
+    set_environment(with_xla_flags({}, flags))
     import jax
 
     cluster, wanted = config.cluster, requested_accelerator(config.cluster)
@@ -49,15 +55,12 @@ def _devices(config: Config) -> list[Any]:
 
 def train_here(session: Session, resume: str | None) -> Outcome:
     config = session.config
-    os.environ.update(config.cluster.env)
-    if flags := config.trainer.cudnn.xla_flags():
-        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
     places = [checkpoints_location(config)]
     try:
         check_probe(places, write_probe(places), 0)
     finally:
         remove_probe(places)
-    devices = _devices(config)
+    devices = start_devices(config)
 
     import jax
 
@@ -97,17 +100,18 @@ def train_here(session: Session, resume: str | None) -> Outcome:
     threading.Thread(target=pass_on_orders, name="orders", daemon=True).start()
     session.reporter.event("attempt", attempt=0, hosts=1, nodes=[link.node], cause="launch")
     try:
-        with jax.default_device(devices[0]):
+        with jax.default_device(devices[0]), as_rank_0(session):
             return train(config, link, devices)
     except Exception as error:
         failure = describe_failure(error)
+        session.logs.add(0, failure.detail or failure.cause, is_fault=True)
         if failure.kind in ("invalid", "fatal"):
             raise
         step = session.incidents.step
         session.incidents.open(time.time(), step, **{**vars(failure), "rank": 0, "step": step})
         if sys.gettrace():  # A debugger wants the exception itself.
             raise
-        session.reporter.print(failure.detail)
+        session.reporter.console.print(failure.detail)
         name = type(error).__name__
         raise RunFailed(f"Rank 0 raised {name}; see the traceback above.") from error
     finally:

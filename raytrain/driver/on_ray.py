@@ -17,7 +17,7 @@ from raytrain.supervisor.supervisor import Supervisor
 
 
 def train_on_ray(
-    session: Session, code: CodeBundle, pickled_config: bytes, resume: str | None, embedded: bool
+    session: Session, code: CodeBundle, pickled_config: bytes, resume: str | None
 ) -> Outcome:
     config = session.config
     places = [session.run, checkpoints_location(config)]
@@ -38,7 +38,7 @@ def train_on_ray(
             xla_flags=tuple(config.trainer.cudnn.xla_flags()),
             rescue=session.rescues.target(session.found.run_id),
         )
-        fleet = stack.enter_context(contextlib.closing(RayFleet(config, job, embedded)))
+        fleet = stack.enter_context(contextlib.closing(RayFleet(config, job)))
         stack.enter_context(session.reporter.telling(RayMetrics(run_name(config))))
         stack.callback(session.signals.ignore)
         return Supervisor(session, fleet).run()

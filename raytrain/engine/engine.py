@@ -25,6 +25,7 @@ from jax.sharding import Mesh
 from raytrain.config.root import Config
 from raytrain.distributed.agreement import while_waiting
 from raytrain.engine.backend import Backend
+from raytrain.engine.ending import EarlyEnd
 from raytrain.engine.executables import Executables, Jitted
 from raytrain.engine.history import UnstoredHistory
 from raytrain.engine.host_state import HostState
@@ -67,6 +68,7 @@ class Engine:
         self.phases = Phases(lambda phase: link.show_phase(phase, self.step), backend.clock)
         while_waiting.set(self.phases.waiting)
         self.host_state = HostState(link.rank, link.world_size, self.gather)
+        self.early_end = EarlyEnd(link, self.phases, self.gather)
         self._origin: str | None = None
         self._has_begun, self._timings_due = False, 0.0
         self.snapshots: Snapshots | None = None
@@ -104,6 +106,8 @@ class Engine:
         self._save_may_be_lost = self.source in ("snapshot", "rescue")
         is_ours = self._save_may_be_lost and self.rank == 0
         self._restored_history = list(map(tuple, meta.get("history", []))) if is_ours else []
+        if self.source == "snapshot" or self.saves.is_resumed:  # Another run's end is not ours.
+            self.early_end.load_state_dict(meta)
         self.host_state.load(meta)
         return self.state
 
@@ -236,7 +240,7 @@ class Engine:
             self._history.close()
         jax.block_until_ready(self.state)
         self._send_timings()
-        return messages.Outcome(self.reason, self.step, dict(metrics or {}))
+        return messages.Outcome(self.reason, self.step, dict(metrics or {}), self.early_end.reason)
 
     @functools.cached_property
     def _executables(self) -> Executables:
@@ -256,7 +260,8 @@ class Engine:
 
     def _meta(self) -> dict[str, Any]:
         """What is stored beside the arrays."""
-        return {"step": self.step, **self.host_state.collect(), "origin": self._origin}
+        ours = {"origin": self._origin, **self.early_end.state_dict()}
+        return {"step": self.step, **self.host_state.collect(), **ours}
 
     def _send_timings(self) -> None:
         self._timings_due = self._backend.clock.monotonic() + TIMINGS_SECONDS

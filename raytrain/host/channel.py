@@ -53,7 +53,7 @@ class Channel:
             case commands.Assignment():
                 self.assignment.put(command)
             case commands.Hold():
-                self.send(messages.Held(self.gate.hold()))
+                self.send(messages.Held(self.gate.hold(), self.gate.next_finish))
             case commands.Decide(step, orders):
                 self.gate.decide(step, orders)
             case commands.Flushed(number=number, error=error):

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata, util
 
 from raytrain.engine.allocator import ARENAS
@@ -65,6 +65,14 @@ def set_environment(variables: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def with_xla_flags(
+    variables: Mapping[str, str | None], flags: Sequence[str]
+) -> dict[str, str | None]:
+    """`variables`, and this process's `XLA_FLAGS` with `flags` added."""
+    joined = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
+    return {**variables, "XLA_FLAGS": joined or None}
 
 
 def wait_for_devices(host: Host, *, has_trained: bool = False) -> None:

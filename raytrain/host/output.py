@@ -28,24 +28,34 @@ def divert_output(file: Path) -> None:
     faulthandler.enable(descriptor)
 
 
+class LineBuffer:
+    """Collects the text that is written to a stream into whole lines."""
+
+    def __init__(self) -> None:
+        self._partial, self._lock = "", threading.RLock()
+
+    def add(self, text: str) -> str | None:
+        """The lines that `text` completes, without the last newline."""
+        with self._lock:
+            lines, newline, partial = (self._partial + text).rpartition("\n")
+            # Of a line that redraws itself, only the last state matters.
+            self._partial = partial[partial.rfind("\r") + 1 :]
+        states = (line.rstrip("\r").rpartition("\r")[2] for line in lines.split("\n"))
+        return "\n".join(states) if newline else None
+
+
 class _Lines(io.TextIOBase):
     """Stands in for `sys.stdout`, and sends whole lines to the driver."""
 
     encoding = "utf-8"
 
     def __init__(self, send: Callable[[Printed], None], original: Any) -> None:
-        self._send, self._original, self._partial = send, original, ""
-        self._lock = threading.RLock()
+        self._send, self._original, self._lines = send, original, LineBuffer()
         self.buffer = getattr(original, "buffer", None)
 
     def write(self, text: str) -> int:
-        with self._lock:
-            lines, newline, self._partial = (self._partial + text).rpartition("\n")
-            # Of a line that redraws itself, only the last state matters.
-            self._partial = self._partial[self._partial.rfind("\r") + 1 :]
-            if newline:
-                states = (line.rstrip("\r").rpartition("\r")[2] for line in lines.split("\n"))
-                self._send(Printed("\n".join(states)))
+        if (lines := self._lines.add(text)) is not None:
+            self._send(Printed(lines))
         return len(text)
 
     def writable(self) -> bool:

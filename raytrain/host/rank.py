@@ -14,7 +14,7 @@ from raytrain.engine.allocator import keep_scratch_memory
 from raytrain.engine.failures import describe_failure
 from raytrain.host import collectives
 from raytrain.host.channel import Channel
-from raytrain.host.devices import set_environment, wait_for_devices
+from raytrain.host.devices import set_environment, wait_for_devices, with_xla_flags
 from raytrain.host.output import forward_output
 from raytrain.host.phase_page import PhasePage
 from raytrain.host.snapshot_transport import KeeperSink, keepers_source
@@ -103,8 +103,7 @@ def run(
 
 def _start_jax(page: PhasePage, assignment: Assignment) -> None:
     job, host, plan, start = assignment.job, assignment.host, assignment.plan, assignment.start
-    flags = " ".join([os.environ.get("XLA_FLAGS", ""), *job.xla_flags]).strip()
-    set_environment({**start.environment, "XLA_FLAGS": flags or None})
+    set_environment(with_xla_flags(start.environment, job.xla_flags))
     wait_for_devices(host, has_trained=plan.is_restart)
     page.show("connect", 0)
     collectives.initialize(

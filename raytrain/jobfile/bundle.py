@@ -22,6 +22,7 @@ from raytrain.config.root import Config
 from raytrain.config.section import Section
 from raytrain.errors import ConfigError
 from raytrain.jobfile.collect import Collector, ModuleSource, is_user_path, read_source
+from raytrain.redaction import REDACTED
 
 _NAMING = ("__module__", "__name__", "__qualname__", "__wrapped__")
 
@@ -68,13 +69,14 @@ class CodeBundle:
         for path, content in self.scripts.items():
             pin_lines(path, content)
 
-    def archive(self) -> bytes:
-        """The sources as a zip file. The same sources give the same bytes."""
+    def archive(self, secret: str = "") -> bytes:
+        """The sources as a zip file, without `secret`. The same sources give the same bytes."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
             for name, content in sorted(self._files().items()):
                 entry = zipfile.ZipInfo(name)
                 entry.external_attr = 0o644 << 16
+                content = content.replace(secret.encode(), REDACTED.encode()) if secret else content
                 archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
         return buffer.getvalue()
 

@@ -29,19 +29,23 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     A job is a Python file with `make_config()`, or a YAML file. Either may use the modules that
     lie beside it.
     """
+    config = load_unchecked(path, overrides)
+    if not _loading.get():  # A job that builds on this one may still complete it.
+        config.validate()
+    return config
+
+
+def load_unchecked(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """`load_config` without `Config.validate`."""
     file = _find(Path(os.path.expanduser(path)))
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     with _folder_of(file) as folder:
         if file.suffix.lower() == ".py":
-            base = _run_job(file, folder)
-            config, paths = apply_overrides(type(base), base, overrides)
-            paths |= base.overridden
+            config = _run_job(file, folder)._with_overrides(overrides)
+            paths = config.overridden
         else:
             config, paths = apply_overrides(Config, _read_yaml(file), overrides)
-        config = config.noting(folder, paths)
-        if len(_loading.get()) == 1:  # A job that builds on this one may still complete it.
-            config.validate()
-    return config
+    return config.noting(folder, paths)
 
 
 def _find(file: Path) -> Path:

@@ -26,7 +26,7 @@ class Run:
 
     config: "Config"
     mesh: "Mesh"
-    """All ranks' devices, with the axes data, fsdp, context and tensor."""
+    """All ranks' devices, with the axes data, fsdp, expert, context and tensor."""
     rank: int
     world_size: int
     run_dir: str
@@ -117,11 +117,14 @@ class Run:
         with _naming_the_line:
             self._stepper.ctx.log(values, **more)
 
-    def finish(self) -> None:
-        """End the run for good at the last committed step, and save it. `steps` yields no more."""
+    def finish(self, reason: str = "") -> None:
+        """End the run for good at the last committed step, and save it. `steps` yields no more.
+
+        `raytrain status` shows `reason`.
+        """
         self._require_state("finish")
         with _naming_the_line:
-            self._stepper.end(users_line(), for_good=True)
+            self._stepper.end(users_line(), str(reason) or "the loop called run.finish()")
 
     def _require_state(self, method: str) -> None:
         if not self._stepper.tree:

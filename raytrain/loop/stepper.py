@@ -54,7 +54,7 @@ class Stepper:
         """Between a batch and its commit: the data position after that batch."""
         self._record: dict[str, Any] = {}
         self._first_step = 0
-        self._has_ended = self._is_finished = False
+        self._has_ended = False
         self.line = ""
         """Where the user's loop asks for its steps."""
 
@@ -66,13 +66,11 @@ class Stepper:
             "sources": self._sources.record,
         }
         meta = {"metrics": self.numbers(), "callbacks": self._hooks.save(), "loop": self._layout}
-        return data | meta | {"finished": self._is_finished}
+        return data | meta
 
     def load_state_dict(self, meta: Mapping[str, Any]) -> None:
         self._hooks.load(meta.get("callbacks", {}))
         self._position, self._layout = meta.get("data"), dict(meta.get("loop", {}))
-        is_ours = self.engine.source == "snapshot" or self.engine.saves.is_resumed
-        self._is_finished = is_ours and meta.get("finished", False)
         self.ctx.show_step(meta.get("metrics", {}), lambda: None)
         self._sources.restore(meta, self._resources)
 
@@ -96,6 +94,7 @@ class Stepper:
         ctx.call("on_load_checkpoint_start")
         engine.track(None, self, per_rank=False)
         engine.restore(tree.initialize, tree.like, tree, SaveHooks(ctx, self._prepare_to_store))
+        self._is_finished = engine.early_end.reason is not None
         self._finite = FiniteCheck(engine, tree.paths, tree.like)
         if engine.source != "snapshot":
             found = self._finite.findings(engine.state, {})
@@ -136,6 +135,9 @@ class Stepper:
             self.timer.stop()
             self._tracked.begin_step()
             self._after_body()
+            if engine.step and self.ctx.agree_to_finish():
+                self.end(line, engine.early_end.reason)
+                return
             self._journal.keep_up()
             batch = self._next_batch()
             engine.phases.enter("step")
@@ -229,8 +231,11 @@ class Stepper:
 
     # The end
 
-    def end(self, line: str, *, for_good: bool = False) -> None:
-        """Save the last committed step, once every rank has ended at it."""
+    def end(self, line: str, for_good: str | None = None) -> None:
+        """Save the last committed step, once every rank has ended at it.
+
+        `for_good` is the reason why no later launch is to go on from there.
+        """
         engine = self.engine
         if engine.reason != "finished":
             raise Leaving
@@ -241,7 +246,9 @@ class Stepper:
             raise ConfigError(f"{line}: The loop has ended without one run.commit(state).")
         if not self._has_ended:
             self._await_the_others(line)
-        self._has_ended, self._is_finished = True, self._is_finished or for_good
+        self._has_ended = True
+        if is_news:
+            self._is_finished, engine.early_end.reason = True, for_good
         if engine.saves.last != engine.step:
             if not self._is_whole():
                 raise ConfigError(
@@ -257,7 +264,7 @@ class Stepper:
         self._after_body()
         engine.finish()
         if is_news:
-            engine.saves.amend(engine.step, {"finished": True})
+            engine.saves.amend(engine.step, engine.early_end.state_dict())
         self._open_step, self._leaves, engine.state = None, [], None
         engine.phases.enter("loop", "callback")
 

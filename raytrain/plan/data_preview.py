@@ -12,6 +12,7 @@ from raytrain.config.data import DataConfig
 from raytrain.config.root import Config, data_sections
 from raytrain.data.base import is_endless, reads_batches, spread
 from raytrain.data.chat.turns import common_start
+from raytrain.data.length import in_steps
 from raytrain.data.loader import first_examples, open_source
 from raytrain.data.loading import collate
 from raytrain.data.loading.order import Shuffle
@@ -32,6 +33,7 @@ _TRAIN = "dataloader_train"
 def preview(config: Config, examples: int) -> dict[str, Any]:
     if config.dataloader_train is None:
         raise ConfigError("The job has no dataloader_train, so there is no data to show.")
+    config = in_steps(config)
     models = tokenizer_check.pretrained_names(config.checkpoint.init.values())
     if config.model and isinstance(name := config.model.kwargs.get("pretrained"), str):
         models.append(name)

@@ -40,7 +40,7 @@ class Orders(Message):
     """What every rank is to do at one step boundary."""
 
     requests: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Live requests with their options, by kind: "save", "stop" or "profile"."""
+    """Live requests with their options, by kind: "save", "stop", "profile" or "finish"."""
     pause: bool = False
     """Store the state and end the attempt, so that the run can go on with other hosts."""
     snapshot_interval: int | None = None

@@ -54,9 +54,10 @@ class Metrics(Message):
 
 
 class Request(Message):
-    """The job's code asks for a save or a stop."""
+    """The job's code asks for a save, a stop or the run's finish."""
 
     kind: str
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class SaveStarted(Message):
@@ -197,6 +198,8 @@ class Held(Message):
     """The answer to `Hold`: the rank waits at the boundary after `step`."""
 
     step: int
+    next_finish: int = 0
+    """The first step that it can still finish the run with."""
 
 
 class Flush(Message):
@@ -218,6 +221,8 @@ class Outcome(Message):
     reason: Literal["finished", "stop", "pause"]
     step: int
     metrics: dict[str, Any]
+    finish_reason: str | None = None
+    """Why the job's code has finished the run, if it has."""
 
 
 class Failure(Message):

@@ -18,6 +18,9 @@ SEGMENTS_PER_LEASE = 100_000
 """Each lease numbers its segments in a range of its own. So a late write by a replaced launch
 neither overwrites its successor's segments nor sorts after them."""
 
+NON_FINITE = ("NaN", "Infinity", "-Infinity")
+"""The strings that stand for these numbers."""
+
 USER_PREFIX = "user/"
 """Goes before a name that a user chose, where raytrain uses the same one."""
 
@@ -69,6 +72,10 @@ def read_lines(file: Location) -> Iterator[dict[str, Any]]:
         data = file.read_bytes()
     except FileNotFoundError:  # A refused launch took it back.
         return
+    yield from parse_lines(data)
+
+
+def parse_lines(data: bytes) -> Iterator[dict[str, Any]]:
     for line in data.splitlines():
         try:
             record = json.loads(line)

@@ -1,19 +1,35 @@
 """Reads a run's metrics and events."""
 
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain.config.job import tidy_url
+from raytrain.config.job import JobConfig, tidy_url
 from raytrain.errors import ConfigError
-from raytrain.records.encoding import check_format, list_segments, read_lines, read_object
+from raytrain.records.encoding import (
+    NON_FINITE,
+    check_format,
+    list_segments,
+    read_lines,
+    read_object,
+)
 from raytrain.storage.location import Location
 
 
-def locate(run: str | Location) -> Location:
+def locate(run: str | os.PathLike[str] | Location) -> Location:
     """The path of a run, or of anything in it, read as a launch reads `job.root`."""
-    given = Location(run)
+    given = Location(run if isinstance(run, Location) else under_default_root(os.fspath(run)))
     return Location(tidy_url(given.url), given.options)
+
+
+def under_default_root(path: str) -> str:
+    """`path` under the default root, if the run or folder that it begins with is only there."""
+    start = "/".join(path.split("/")[:3])
+    if "://" in path or path.startswith(("/", "~", ".")) or not path or os.path.exists(start):
+        return path
+    root = Location(JobConfig().root)
+    return (root / path).url if (root / start).exists() else path
 
 
 def summary_file(run: Location) -> Location:
@@ -46,22 +62,26 @@ def read_events(run: str | Location) -> Iterator[dict[str, Any]]:
                 yield event
 
 
-def read_metrics(run: str | Location, after: int = -1) -> Iterator[dict[str, Any]]:
-    """One record for each logged step beyond `after`, in order, without what a rewind voided."""
-    folder = locate(run) / "records" / "metrics"
+def metric_segments(run: Location, after: int = -1) -> list[tuple[Location, float]]:
+    """The files of the history, oldest first, each with its last step that no rewind has voided."""
+    folder = run / "records" / "metrics"
     segments, limit = [], math.inf
     for segment in reversed(list_segments(folder)):
         if limit <= after:
             break
-        segments.append((segment, limit))
+        segments.append((folder / segment.name, limit))
         if segment.rewind is not None:
             limit = min(limit, segment.rewind)
+    return segments[::-1]
 
+
+def read_metrics(run: str | Location, after: int = -1) -> Iterator[dict[str, Any]]:
+    """One record for each logged step beyond `after`, in order, without what a rewind voided."""
     # A step's values may go on in the next segment, so it is held until that one has been read.
     held: dict[int, dict[str, Any]] = {}
-    for segment, limit in reversed(segments):
+    for file, limit in metric_segments(locate(run), after):
         steps = []
-        for record in read_lines(folder / segment.name):
+        for record in read_lines(file):
             step = record.get("step")
             if isinstance(step, int) and after < step <= limit:
                 held.setdefault(step, {}).update(record)
@@ -77,6 +97,6 @@ def read_metrics(run: str | Location, after: int = -1) -> Iterator[dict[str, Any
 def _with_floats(record: dict[str, Any]) -> dict[str, Any]:
     """The record with "NaN" and the infinities as floats again, and `perf/` metrics last."""
     return {
-        name: float(value) if value in ("NaN", "Infinity", "-Infinity") else value
+        name: float(value) if value in NON_FINITE else value
         for name, value in sorted(record.items(), key=lambda item: item[0].startswith("perf/"))
     }

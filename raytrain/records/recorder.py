@@ -14,6 +14,7 @@ from raytrain.errors import LeaseLost, StorageError, StorageTimeout, StorageUnav
 from raytrain.records.encoding import FORMAT, LogWriter, plain, to_json
 from raytrain.records.history import summary_file
 from raytrain.records.summary import Summary, load_summary
+from raytrain.redaction import without_keys
 from raytrain.storage import outages
 from raytrain.storage.location import Location
 
@@ -47,6 +48,7 @@ class Recorder:
     def event(self, kind: str, /, **fields: Any) -> None:
         """Record that something happened, now unless `time` is given."""
         event = {"event": kind, "time": time.time(), **plain(fields)}
+        event = {k: without_keys(v) if isinstance(v, str) else v for k, v in event.items()}
         event["event"] = kind
         if kind == "launch":
             event["format"] = FORMAT

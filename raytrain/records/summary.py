@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from raytrain.records.bests import Bests
 from raytrain.records.encoding import FORMAT, check_format, read_object
 from raytrain.records.goodput import Ledger
 from raytrain.records.history import read_events, summary_file
@@ -59,7 +60,10 @@ class Summary(BaseModel):
     storage_wait: str | None = None
     """Why the driver or a worker is waiting for storage."""
     error: str | None = None
+    finish_reason: str | None = None
+    """Why the job's code has finished the run."""
     metrics: dict[str, Any] = {}
+    bests: Bests = Field(default_factory=Bests)
     snapshots: dict[str, Any] | None = None
     incidents: list[dict[str, Any]] = []
     stragglers: list[dict[str, Any]] = []
@@ -86,6 +90,7 @@ class Summary(BaseModel):
     def log(self, record: Mapping[str, Any]) -> None:
         """Take in a step's metrics."""
         self.step = max(self.step, record["step"])
+        self.bests.log(record)
         for name, value in record.items():
             if isinstance(value, int | float) and name != "step":
                 self.metrics[name] = value
@@ -124,6 +129,7 @@ class Summary(BaseModel):
         if fields.get("resumes"):
             self.saved = Saved(**fields["resumes"])
         self.error = self.waiting = self.storage_wait = self.steps_per_second = None
+        self.finish_reason = None
 
     def _advance(self, kind: str, fields: Mapping[str, Any]) -> None:
         """Apply the events that move the clock or the step."""
@@ -150,6 +156,7 @@ class Summary(BaseModel):
         elif kind == "end":
             self.settle()
             launch.state, self.error = fields["state"], fields.get("error")
+            self.finish_reason = fields.get("finish_reason")
             self.waiting = self.storage_wait = None
 
     def _restored(self, step: int) -> None:
@@ -161,6 +168,7 @@ class Summary(BaseModel):
                 incident["seconds_lost"], redone = redone + until - incident["time"], 0.0
             until = incident["time"]
         self.step = step
+        self.bests.rewind(step)
 
     def _note(self, kind: str, fields: dict[str, Any]) -> None:
         """Apply the events that are kept for a person to read."""
@@ -242,4 +250,5 @@ def rebuild_summary(run: Location) -> Summary:
     for event in read_events(run):
         with contextlib.suppress(KeyError, TypeError, ValueError):
             summary.apply(event)
+    summary.bests.is_complete = not summary.launches
     return summary

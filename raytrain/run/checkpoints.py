@@ -8,12 +8,14 @@ manifest, `commit_success.txt`. On a disk all of that happens under a temporary 
 import contextlib
 import hashlib
 import json
+import math
 import os
 import re
 import uuid
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from raytrain.errors import ConfigError, RaytrainError
+from raytrain.errors import ConfigError, RaytrainError, did_you_mean
 from raytrain.records.history import locate
 from raytrain.records.summary import load_summary
 from raytrain.run.ownership import check_owner
@@ -31,6 +33,8 @@ COMMIT = "commit_success.txt"
 METRICS = "metrics.json"
 MODEL_FILES = "model-files.zip"
 DAMAGE = "damaged.json"
+BEST = "best"
+"""Stands for the best step in a path. Nothing of this name is stored."""
 VALUES = "ocdbt_data/"
 TEMPORARY = ".orbax-checkpoint-tmp"
 
@@ -157,12 +161,16 @@ def is_tree(location: Location) -> bool:
     return (location / TREE).exists()
 
 
-def find_candidates(path: str | Location, foreign: bool = False) -> list[Location]:
+def find_candidates(
+    path: str | os.PathLike[str] | Location, foreign: bool = False
+) -> list[Location]:
     """The steps that a path to a step, a checkpoints folder or a run stands for, best first.
 
     With `foreign`, a path to what plain Orbax wrote gives the tree of weights in its newest step.
     """
     location = locate(path)
+    if is_best_path(location):
+        return [_find_best(location)]
     if _is_our_item(location):
         raise ConfigError(
             f"{location} is one item of a checkpoint, and cannot be verified alone. "
@@ -188,6 +196,57 @@ def find_candidates(path: str | Location, foreign: bool = False) -> list[Locatio
 def find_checkpoint(path: str | Location, foreign: bool = False) -> Location:
     """The step that `path` names, or the newest one below it."""
     return find_candidates(path, foreign)[0]
+
+
+def is_best_path(location: Location) -> bool:
+    """Whether a path names the best step of a folder, and no real folder that is called `best`."""
+    return location.name == BEST and not location.list()
+
+
+def _find_best(path: Location) -> Location:
+    above = path.parent
+    # A run that saves in a bucket has no checkpoints folder of its own.
+    folder = find_folder(
+        above.parent if above.name == "checkpoints" and not above.list() else above
+    )
+    if not (steps := committed_steps(folder)):
+        raise ConfigError(f"{path} names no step: {above} holds no committed checkpoint.")
+    if (best := best_step(folder)) is None:
+        metric, logged = ranking(folder, steps)[0], read_step_metrics(folder / steps[-1])
+        raise ConfigError(
+            f"{path} names no step: none was saved with a value of '{metric}', the run's "
+            f"checkpoint.best_metric. {did_you_mean(metric, logged) if logged else ''}".strip()
+        )
+    return folder / best
+
+
+def best_step(folder: Location) -> int | None:
+    """The committed step with the best `checkpoint.best_metric`, if any has that metric."""
+    metric, mode = ranking(folder, committed_steps(folder))
+    return next(iter(rank_steps(read_scores(folder, metric), mode)), None)
+
+
+def ranking(folder: Location, steps: list[int]) -> tuple[str, str]:
+    """`best_metric` and `best_mode`, as they were when the newest of `steps` was saved."""
+    for step in reversed(steps):
+        with contextlib.suppress(Damaged, KeyError):
+            settings = read_meta(folder / step)["config"]["checkpoint"]
+            return settings["best_metric"], settings["best_mode"]
+    return "val/loss", "min"
+
+
+def read_scores(folder: Location, metric: str) -> dict[int, float]:
+    """The value of one metric for each committed step that has it."""
+    steps = committed_steps(folder)
+    found = in_parallel(read_step_metrics, [folder / step for step in steps])
+    return {step: each[metric] for step, each in zip(steps, found, strict=True) if metric in each}
+
+
+def rank_steps(scores: Mapping[int, float], mode: str) -> list[int]:
+    """The steps whose score is a number, best first. Of equals the earlier wins."""
+    sign = 1 if mode == "min" else -1
+    ranked = sorted((sign * score, step) for step, score in scores.items() if not math.isnan(score))
+    return [step for _, step in ranked]
 
 
 def _orbax_steps(folder: Location) -> list[Location]:

@@ -12,7 +12,7 @@ from raytrain.config.compare import training_changes
 from raytrain.config.job import tidy_url
 from raytrain.config.root import Config
 from raytrain.errors import ConfigError, RaytrainError, StorageError
-from raytrain.records.history import read_metrics
+from raytrain.records.history import read_metrics, under_default_root
 from raytrain.records.summary import Saved, Summary, load_summary, rebuild_summary
 from raytrain.run import checkpoints, ownership
 from raytrain.run.checkpoints import Damaged
@@ -64,7 +64,9 @@ def absolute_path(path: str | os.PathLike[str] | None) -> str | None:
     """A local path as the workers can find it, from any working directory."""
     if path is None:
         return None
-    return os.path.abspath(path) if os.path.exists(path) else os.fspath(path)
+    path = under_default_root(os.fspath(path))
+    is_here = os.path.exists(path.removesuffix(f"/{checkpoints.BEST}"))
+    return os.path.abspath(path) if is_here else path
 
 
 def locate(config: Config, path: str) -> Location:
@@ -72,7 +74,7 @@ def locate(config: Config, path: str) -> Location:
     load, save = config.checkpoint.load_from_object_store, config.checkpoint.save_to_object_store
     if load.enabled and "://" not in path and not path.startswith(("/", "~", "./", "../")):
         return checkpoints.bucket_location(load) / path
-    location = Location(tidy_url(path))
+    location = Location(tidy_url(under_default_root(path)))
     for store in (load, save):
         if store.enabled and store.url.split("/")[:3] == location.url.split("/")[:3]:
             return checkpoints.bucket_location(store, location.url)
@@ -93,6 +95,18 @@ def own_candidates(config: Config) -> list[Location]:
     if len(lists) == 1:
         return lists[0]
     return sorted((step for found in lists for step in found), key=lambda step: -int(step.name))
+
+
+def find_steps(config: Config, path: str | None) -> list[Location]:
+    """The steps that `path` stands for, or else the job's own, best first."""
+    if path is not None:
+        return checkpoints.find_candidates(locate(config, path), foreign=True)
+    if steps := own_candidates(config):
+        return steps
+    raise ConfigError(
+        f"{Location(config.job.run_dir)} has no checkpoint. Launch the job first, give the "
+        "overrides that name its run, or name a checkpoint."
+    )
 
 
 def _none_left(damage: dict[Location, str]) -> NoReturn:

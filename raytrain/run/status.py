@@ -1,9 +1,8 @@
-"""What a run is doing, and which runs there are. The cost does not grow with a run's length."""
+"""What a run is doing. The cost does not grow with the run's length."""
 
 import contextlib
 import hashlib
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,6 @@ from raytrain.records.summary import Summary, load_summary
 from raytrain.run.checkpoints import committed_steps, find_folder
 from raytrain.run.lease import live_holder, runs_here
 from raytrain.storage.location import Location, local_cache
-
-_LEVELS = 3  # project/group/name
 
 
 def current_summary(run: Location) -> tuple[Summary, dict[str, Any] | None]:
@@ -67,8 +64,9 @@ def full_status(
     rate = summary.steps_per_second
     remaining = max(summary.max_iter - summary.step, 0) if summary.max_iter else None
     return {
-        **_outline(run, summary),
+        **outline(run, summary),
         "error": summary.error,
+        "finish_reason": summary.finish_reason,
         "waiting": summary.storage_wait or summary.waiting,
         "waiting_for": waiting_for,
         "driver": holder and {key: holder.get(key) for key in ("user", "host", "pid")},
@@ -91,7 +89,8 @@ def full_status(
     }
 
 
-def _outline(run: Location, summary: Summary) -> dict[str, Any]:
+def outline(run: Location, summary: Summary) -> dict[str, Any]:
+    """The part of the status that a list of runs has too."""
     launches = summary.launches
     wall = sum(launch.end - launch.start for launch in launches)
     return {
@@ -103,47 +102,6 @@ def _outline(run: Location, summary: Summary) -> dict[str, Any]:
         "wall_seconds": wall,
         "updated": launches[-1].end if launches else None,
     }
-
-
-def list_runs(root: str | Location) -> list[dict[str, Any]]:
-    """An outline of each run under a root, a project or a group, the most recent first."""
-    root = locate(root)
-    runs, level = [], [root]
-    with ThreadPoolExecutor(1 if root.is_local else 16) as pool:
-        for depth in range(_LEVELS + 1):
-            below = []
-            for folder, names in zip(level, pool.map(_names, level), strict=True):
-                records = _names(folder / "records") if "records" in names else []
-                if "summary.json" in records or "events" in records:
-                    runs.append(folder)
-                elif depth < _LEVELS:
-                    below += [folder / name for name in names]
-            level = below
-        if not runs and not root.list() and not root.exists():
-            raise errors.ConfigError(f"{root} does not exist. Name the folder that job.root names.")
-    with ThreadPoolExecutor(16) as pool:  # On a disk too: each may wait for a heartbeat.
-        found = list(pool.map(_listed, runs))
-    for run, entry in zip(runs, found, strict=True):
-        entry["name"] = run.url.removeprefix(root.url).strip("/") or run.name
-    return sorted(found, key=lambda entry: -(entry.get("updated") or 0))
-
-
-def _names(folder: Location) -> list[str]:
-    try:
-        return folder.list()
-    except errors.StorageError:
-        if not folder.is_local:
-            raise
-        return []  # Somebody else's folder.
-
-
-def _listed(run: Location) -> dict[str, Any]:
-    try:
-        summary = current_summary(run)[0]
-    except errors.RaytrainError as error:
-        return {"run": str(run), "state": "unreadable", "error": str(error)}
-    extra = {"loss": summary.metrics.get("loss"), "incident_count": len(summary.incidents)}
-    return _outline(run, summary) | extra
 
 
 def _local_file(run: Location) -> Path:

@@ -12,8 +12,8 @@ VERIFIED_BYTES = 2 * 2**30
 
 
 def earlier_outcome(config: Config, found: Resumption) -> Outcome | None:
-    """How the run ended, if it has finished or is past `trainer.max_iter`. A loop that called
-    `run.finish()` has made its step the last.
+    """How the run ended, if it has finished or is past `trainer.max_iter`. A job that called
+    `finish()` has made its step the last.
 
     A run that has saved its last step but not ended still owes that step's validation and hooks.
     """
@@ -30,4 +30,4 @@ def earlier_outcome(config: Config, found: Resumption) -> Outcome | None:
     if row["state"] == "damaged":
         return None
     metrics = {**found.meta.get("validated", {}), **found.meta.get("metrics", {})}
-    return Outcome("finished", found.step, metrics)
+    return Outcome("finished", found.step, metrics, found.meta.get("finish_reason"))

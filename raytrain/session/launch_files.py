@@ -3,41 +3,37 @@
 import hashlib
 import json
 import time
-from collections import deque
 from typing import Any
 
 from loguru import logger
 
 from raytrain.config.root import Config
 from raytrain.records.encoding import read_object, to_json
-from raytrain.records.formatting import printable
 from raytrain.run.leases import Leases
 from raytrain.run.ownership import OWNER, describe_owner
 from raytrain.run.provenance import provenance_files
 from raytrain.run.resume import Resumption
 from raytrain.run.undo import EXECUTABLE, Undo
 from raytrain.session.incidents import KEPT_STEPS, Incidents
+from raytrain.session.log_book import LogBook
 from raytrain.storage.location import Location
 
-LOG_LINES = 20_000
 _OWN_KEYS = {"config.json": {"job", "trainer"}, "journal.json": {"config", "steps"}}
 """What tells these files from a user's of the same name."""
 
 
 class LaunchFiles:
-    """One launch's files. `add_output` and `keep_log` are for any thread, and never wait."""
+    """One launch's files. They can be taken back until its first step."""
 
     def __init__(self, config: Config, leases: Leases) -> None:
         self._config, self._leases = config, leases
         self._run = Location(config.job.run_dir)
         self.undo = Undo(self._run)
-        self._logs = self._run / "logs" / time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        self.logs = LogBook(self._run, config.cluster.hosts, self._write_file)
         self._digest = hashlib.sha256(json.dumps(config.to_dict()).encode()).hexdigest()
-        self._output: deque[str] = deque(maxlen=LOG_LINES)
-        self._unwritten: dict[Location, bytes] = {}
         self._identity: dict[Location, bytes] = {}
         """The files that say what the run is, and where its checkpoints are."""
-        self._written, self._journaled, self._repairs = "", 0, 0
+        self._journaled, self._repairs = 0, 0
 
     def begin(self, found: Resumption, archive: bytes | None) -> None:
         for name, content in provenance_files(self._config, archive).items():
@@ -57,16 +53,10 @@ class LaunchFiles:
 
     def _keep_foreign_files(self) -> None:
         for name, keys in _OWN_KEYS.items():
-            file, copy = self._run / name, self._run / f"{name}.kept-{self._logs.name}"
+            file, copy = self._run / name, self._run / f"{name}.kept-{self.logs.name}"
             if not keys <= (read_object(file) or {}).keys() and file.exists():
                 self._write({copy: file.read_bytes()})
                 logger.warning(f"raytrain needs the name {file}. What was there is in {copy.name}.")
-
-    def add_output(self, text: str) -> None:
-        self._output.append(printable(text))
-
-    def keep_log(self, name: str, content: bytes) -> None:
-        self._unwritten[self._logs / f"{name}.log"] = content
 
     def read_journal(self) -> dict[str, Any] | None:
         """What a driver that died has left, if it ran the same config."""
@@ -80,17 +70,13 @@ class LaunchFiles:
         if (repairs := self._leases.repairs) != self._repairs:  # These may have been deleted too.
             self._write(self._identity)
             self._repairs = repairs
-        if (output := "\n".join([*self._output.copy(), ""])) != self._written:
-            self._written = output
-            self.keep_log("output", output.encode())
-        for file, content in self._unwritten.copy().items():
-            self._write({file: content})
-            if self._unwritten.get(file) is content:
-                del self._unwritten[file]
+        self.logs.update()
 
     def end(self, executables: set[str] | None) -> None:
         """`executables` are those that the launch used, if it trained. The others are deleted."""
         self.update()
+        self.logs.update(is_last=True)
+        self.logs.tidy()
         (self._run / "journal.json").delete()
         if executables is not None:
             folder = self._run / "executables"
@@ -99,8 +85,11 @@ class LaunchFiles:
 
     def _write(self, files: dict[Location, bytes]) -> None:
         for file, content in files.items():
-            self.undo.will_write(file)
-            file.write_bytes(content)
+            self._write_file(file, content)
+
+    def _write_file(self, file: Location, content: bytes) -> None:
+        self.undo.will_write(file, is_new=file.parent.name == self.logs.name)
+        file.write_bytes(content)
 
     def _write_journal(self, incidents: Incidents) -> None:
         """What the next launch needs to check its redone steps, should this driver die."""

@@ -95,11 +95,11 @@ class LaunchProgress:
             case messages.Observation():
                 reporter.event(message.event, **sender, **plain(vars(message)))
             case messages.Printed(text, str(level)):
-                reporter.log(level, rank, text)
+                reporter.log(level, rank, text, at)
             case messages.Printed(text):
-                reporter.print(f"[rank {rank}] {text}" if rank else text)
-            case messages.Request(kind):
-                requests.add(kind)
+                reporter.printed(rank, text, at)
+            case messages.Request(kind, options):
+                requests.add(kind, **options)
             case messages.RequestDone(id, ok, text):
                 requests.done(id, ok, text)
             case messages.SaveStarted(step):

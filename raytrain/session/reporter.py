@@ -1,22 +1,21 @@
 """Passes what happens in a run on to its records, the console and the trackers."""
 
 import contextlib
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
 
-from loguru import logger
-
 from raytrain.config.root import Config
 from raytrain.records.recorder import Recorder
+from raytrain.session.log_book import LogBook
 from raytrain.storage.location import Location
 from raytrain.trackers.feed import Feed, Tracker
 from raytrain.trackers.tensorboard import EventFiles
 from raytrain.trackers.wandb import WandbRun
 from raytrain.views.console import Console
+from raytrain.views.log_messages import showing_log, with_level
 
 _TRACKERS: dict[str, tuple[str, Callable[[Config], Tracker]]] = {
     "tensorboard": ("TensorBoard", EventFiles),
@@ -36,12 +35,11 @@ class Reporter:
 
     recorder: Recorder
     """The session sets it once it holds the lease, before the first event."""
-    _default_handler = 0
-    """The id of loguru's handler for standard error. It gets a new one each time it is put back."""
 
-    def __init__(self, config: Config, keep_output: Callable[[str], None]) -> None:
-        self.console = Console()
-        self._config, self._keep_output = config, keep_output
+    def __init__(self, config: Config, logs: LogBook) -> None:
+        self._config, self._logs = config, logs
+        self._keep_own: Callable[[str], object] = partial(logs.add, None)
+        self.console = Console(keep=self._keep_own)
         self._listeners: list[Listener] = []
         self._feeds: dict[str, Feed] = {}
         self.storage_waits: dict[int | None, str] = {}
@@ -62,17 +60,34 @@ class Reporter:
             listener.metrics(step, values)
 
     def print(self, text: str) -> None:
-        self._keep_output(text)
+        """Show a line of the driver's."""
+        self._logs.add(None, text)
         self.console.print(text)
 
-    def log(self, level: str, rank: int | None, text: str) -> None:
+    def printed(self, rank: int, text: str, at: float) -> None:
+        """Show what a rank has printed."""
+        self._logs.add(rank, text, at)
+        self.console.print(f"[rank {rank}] {text}" if rank else text)
+
+    def log(self, level: str, rank: int | None, text: str, at: float | None = None) -> None:
         """Show a rank's log message, or the driver's. A warning of many ranks is shown once."""
+        line = with_level(level, text)
+        self._keep_own(line) if rank is None else self._logs.add(rank, line, at)
         if level != "INFO" and rank is not None:
             if any(said == text and by != rank for by, said in self._warnings):
                 return
             self._warnings.append((rank, text))
         source = "driver" if rank is None else f"rank {rank}"
-        self.print(f"[{source}] {'' if level == 'INFO' else level.lower() + ': '}{text}")
+        self.console.print(f"[{source}] {line}")
+
+    @contextlib.contextmanager
+    def keeping_own_log(self, keep: Callable[[str], None]) -> Iterator[None]:
+        """Give this process's log messages to `keep`, and not to the driver's log."""
+        before, self._keep_own = self._keep_own, keep
+        try:
+            yield
+        finally:
+            self._keep_own = before
 
     def storage_wait(self, rank: int | None, reason: str | None) -> None:
         """Note why a rank waits for storage, or None when it stops. The oldest wait is reported."""
@@ -89,19 +104,11 @@ class Reporter:
     @contextlib.contextmanager
     def showing_log(self) -> Iterator[None]:
         """Show the driver's own log on the console, in place of loguru's default handler."""
-
-        def sink(message: Any) -> None:
-            self.log(message.record["level"].name, None, message.rstrip("\n"))
-
-        had_default = _remove_handler(Reporter._default_handler)  # The user's own handlers stay.
-        handler = logger.add(sink, level="INFO", format="{message}", diagnose=False)
-        try:
+        with (
+            showing_log(lambda level, text: self.log(level, None, text)),
+            contextlib.closing(self.console),
+        ):
             yield
-        finally:
-            self.console.close()
-            _remove_handler(handler)
-            if had_default:
-                Reporter._default_handler = logger.add(sys.stderr)
 
     @contextlib.contextmanager
     def telling(self, listener: Listener) -> Iterator[None]:
@@ -122,11 +129,3 @@ class Reporter:
         """Wait up to `seconds` for each to take its last records."""
         while self._feeds:
             self._feeds.popitem()[1].close(seconds)
-
-
-def _remove_handler(handler: int) -> bool:
-    """Remove one of loguru's handlers, and say whether it was still there."""
-    with contextlib.suppress(ValueError):
-        logger.remove(handler)
-        return True
-    return False

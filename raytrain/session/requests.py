@@ -25,7 +25,7 @@ class Requests:
     def add(self, kind: str, **options: Any) -> None:
         with self._lock:
             request = {"kind": kind, **options}
-            if kind not in ("save", "stop", "profile"):
+            if kind not in ("save", "stop", "profile", "finish"):
                 self._answer(request, False, f"This version of raytrain cannot '{kind}'.")
             # Every rank's callback asks, some while the first one's request is being agreed.
             elif request not in self._unordered and (request, None) not in self._ordered:
@@ -75,9 +75,13 @@ class Requests:
         self._settle(lambda request, _: request.get("id") == id, ok, message)
 
     def restarted(self, step: int) -> None:
-        """A new attempt goes on from `step`. What the last one left undone is ordered again."""
+        """A new attempt goes on from `step`. What the last one left undone is ordered again.
+
+        A finish is not: it would come too early, and the redone steps will ask for it again.
+        """
         with self._lock:
-            self._unordered, self._ordered = self._open(), []
+            self._unordered = [each for each in self._open() if each["kind"] != "finish"]
+            self._ordered = []
             if self._saving is not None and self._saving < step:
                 self.add("save")
             self._saving = None

@@ -8,13 +8,14 @@ from functools import partial
 
 from loguru import logger
 
-from raytrain.clock import Clock
+from raytrain.clock import Clock, in_background
 from raytrain.config.root import Config
 from raytrain.errors import ConfigError, RaytrainError, RunFailed, RunStopped, StorageError
 from raytrain.protocol.messages import Outcome
 from raytrain.records.history import summary_file
 from raytrain.records.recorder import Recorder
 from raytrain.records.summary import load_summary
+from raytrain.redaction import keys_in_use
 from raytrain.run.checkpoints import checkpoints_location
 from raytrain.run.leases import Leases
 from raytrain.run.mailbox import answer_request, pending_requests
@@ -23,6 +24,7 @@ from raytrain.run.status import remove_local_status, write_local_status
 from raytrain.session.finished import earlier_outcome
 from raytrain.session.incidents import Incidents
 from raytrain.session.launch_files import LaunchFiles
+from raytrain.session.notifier import Notifier, Outbox
 from raytrain.session.progress import LaunchProgress
 from raytrain.session.reporter import Reporter
 from raytrain.session.requests import Requests
@@ -45,7 +47,11 @@ class Session:
         self._leases = Leases(config)
         self.files = LaunchFiles(config, self._leases)
         self.rescues = Rescues(config, self._leases.run)
-        self.reporter = Reporter(config, self.files.add_output)
+        self.logs = self.files.logs
+        self.reporter = Reporter(config, self.logs)
+        self.webhook = config.notify.url_to_post_to()
+        keys_in_use.update(filter(None, [self.webhook]))
+        self._notifier: Notifier | None = None
         self.requests = Requests(config.checkpoint.save_minutes, clock)
         self.incidents = Incidents(partial(self.reporter.event, "incident"))
         self.progress = LaunchProgress(config, self.reporter, self.incidents, self.requests)
@@ -82,6 +88,8 @@ class Session:
                     self._has_begun = True
                     # Only now, so that a wrong endpoint or a lack of credentials fails promptly.
                     stack.enter_context(self._outages)
+                    if self.webhook:
+                        self._notifier = stack.enter_context(self._notifying())
                     self._begin(archive)
                     chores.start()
                 yield
@@ -100,6 +108,20 @@ class Session:
                 self._end(problem)
             else:
                 self._withdraw(problem)
+
+    @contextlib.contextmanager
+    def _notifying(self) -> Iterator[Notifier]:
+        """Its reviews have a thread of their own, since the chores wait for storage."""
+
+        def review() -> None:
+            while not self._closing.wait(1.0):
+                notifier.review(self.incidents.step)
+
+        with contextlib.closing(Outbox(self.webhook)) as outbox:
+            notifier = Notifier(self.config, outbox.send, self.clock)
+            with self.reporter.telling(notifier):
+                in_background(review)
+                yield notifier
 
     def _begin(self, archive: bytes | None) -> None:
         config, found, before = self.config, self.found, self.reporter.recorder.summary()
@@ -133,6 +155,8 @@ class Session:
 
     def _withdraw(self, problem: BaseException | None) -> None:
         """End a launch that was refused or had nothing to do, and leave the run as it was."""
+        if self._notifier and problem:
+            self._notifier.end("failed", str(problem), {})
         is_undone, was_held = True, self._leases.run.held
         with without_waiting():
             try:
@@ -151,21 +175,26 @@ class Session:
             raise RunStopped("Stopped before anything was changed.", self.signals.received or 2)
         if problem:
             raise problem
+        why, how = f"trainer.max_iter is {self.config.trainer.max_iter}", "Raise trainer.max_iter"
+        if self.found.meta.get("finished"):
+            why = self.found.meta.get("finish_reason", "it was finished for good")
+            how = "Launch another run with --resume and this one's path"
         self.reporter.console.print(
-            f"{self.run} is already finished: it is at step {self.found.step}, and "
-            f"trainer.max_iter is {self.config.trainer.max_iter}. Nothing was trained, and no "
-            "setting was changed. Raise trainer.max_iter to train on, or choose a new job.name."
+            f"{self.run} is already finished: it is at step {self.found.step}, and {why}. Nothing "
+            f"was trained, and no setting was changed. {how} to train on, or choose a new job.name."
         )
 
     def _end(self, problem: BaseException | None) -> None:
         reporter, progress = self.reporter, self.progress
         step = self.outcome.step if self.outcome else self.incidents.step
         interrupted = isinstance(problem, Interrupted | KeyboardInterrupt)
+        why = self.outcome.finish_reason if self.outcome and not problem else None
+        because = f": {why.rstrip('.')}" if why else ""
         if problem is None:
             self.incidents.close_all(time.time())
             state, message = "stopped", f"Saved and stopped at step {step}."
             if self.outcome and self.outcome.reason == "finished":
-                state, message = "finished", f"Finished at step {step}."
+                state, message = "finished", f"Finished at step {step}{because}."
                 if self.found.checkpoint and not progress.has_trained:
                     message += " That step was already saved, so this launch trained nothing."
         elif interrupted:
@@ -174,7 +203,11 @@ class Session:
                 message += " The hosts write their last snapshot to storage by themselves."
         else:
             state, message = "failed", str(problem) or type(problem).__name__
-        reporter.event("end", state=state, step=step, error=message if state == "failed" else None)
+        error = message if state == "failed" else None
+        reporter.event("end", state=state, step=step, error=error, finish_reason=why)
+        self.logs.add(None, f"error: {error}" if error else message, is_fault=bool(error))
+        if self._notifier:
+            self._notifier.end(state, message, self.outcome.metrics if self.outcome else {})
         self.requests.end(problem is None, message)
         if self._leases.loss:
             reporter.recorder.abandon()

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain.protocol.commands import Orders
 from raytrain.protocol.hosts import Host
-from raytrain.protocol.messages import Halted, LoopEnded, Outcome
+from raytrain.protocol.messages import Halted, Held, LoopEnded, Outcome
 from raytrain.supervisor.faults import FINAL, IN_USER_CODE, Fault, Status, first_cause
 from raytrain.supervisor.snapshot_index import RestorePoint
 
@@ -85,7 +85,7 @@ class Attempt:
     is_rescued: bool = False
     rescued: dict[str, str | None] = field(default_factory=dict)
     """The hosts that have answered a `Rescue`, each with its error."""
-    held: dict[int, int] = field(default_factory=dict)
+    held: dict[int, Held] = field(default_factory=dict)
     statuses: dict[int, Status] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     findings: dict[int, dict[str, Any]] = field(default_factory=dict)

@@ -247,8 +247,8 @@ class AttemptMonitor:
             case messages.SaveStarted() | messages.Saved() | messages.SaveFailed():
                 self._progress.take(message, rank, at)
                 self._on_save(message.step, isinstance(message, messages.SaveStarted))
-            case messages.Held(step):
-                self._on_held(rank, step)
+            case messages.Held():
+                self._on_held(rank, message)
             case messages.Flush(number, records):
                 host_id, answer = attempt.hosts[rank].id, partial(Flushed, attempt.number, number)
                 session.flush_soon(records, lambda error: self._fleet.tell(host_id, answer(error)))
@@ -269,11 +269,14 @@ class AttemptMonitor:
             case _:
                 self._progress.take(message, rank, at)
 
-    def _on_held(self, rank: int, step: int) -> None:
+    def _on_held(self, rank: int, held: messages.Held) -> None:
         attempt = self.attempt
-        attempt.held[rank] = step
+        attempt.held[rank] = held
         if attempt.ordering and len(attempt.held) == len(attempt.hosts):
-            self._session.requests.agreed(step := max(attempt.held.values()))
+            self._session.requests.agreed(step := max(h.step for h in attempt.held.values()))
+            if finish := attempt.ordering.requests.get("finish"):
+                last = max(held.next_finish for held in attempt.held.values())
+                attempt.ordering |= Orders({"finish": {**finish, "step": last}})
             self._tell_ranks(commands.Decide(step, attempt.ordering))
             attempt.pause_step = step if attempt.ordering.pause else attempt.pause_step
             attempt.ordering = None

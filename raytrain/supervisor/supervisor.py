@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections import deque
+from functools import partial
 from typing import NoReturn
 
 from loguru import logger
@@ -29,8 +30,6 @@ IMMINENT_SECONDS = 2.0
 """How long a run waits for a host that is on its way, before it starts, or stops, without it."""
 HEADLESS_SECONDS = 6.0
 """How long a launch whose head has died waits for its rescue, which then goes on without it."""
-KEPT_LOGS = 16
-"""The output of this many ranks of an attempt is kept, beginning with those that failed."""
 
 
 class Supervisor:
@@ -188,13 +187,26 @@ class Supervisor:
                     host.id, Halt(attempt.number, grace, rank in stalled, asked, is_last)
                 )
         self._monitor.wait_until(lambda: attempt.is_over)
-        failed = {fault.rank for fault in attempt.faults if not fault.is_secondary}
-        for rank in sorted(attempt.halted, key=lambda r: (r not in failed, r))[:KEPT_LOGS]:
-            if (seen := attempt.halted[rank]) and seen.output:
-                self._session.files.keep_log(f"attempt-{attempt.number}-rank-{rank}", seen.output)
+        self._keep_last_words(attempt)
         # A worker that is stuck in the kernel keeps the devices.
         stuck = [rank for rank, seen in attempt.halted.items() if seen and not seen.is_gone]
         self._members.release([attempt.hosts[rank].id for rank in stuck], exclude_node=True)
+
+    def _keep_last_words(self, attempt: Attempt) -> None:
+        """Add to each rank's log what bypassed Python's streams, and how the attempt ended."""
+        faults = {fault.rank: fault for fault in reversed(attempt.faults)}
+        for rank, seen in attempt.halted.items():
+            fault = faults.get(rank)
+            keep = partial(
+                self._session.logs.add, rank, is_fault=bool(fault and not fault.is_secondary)
+            )
+            if output := seen and seen.output.decode(errors="replace").strip():
+                keep(f"--- Other output of attempt {attempt.number}\n{output}")
+            if fault:
+                detail = fault.detail or (seen.stacks if seen else "")
+                is_repeated = output and output[-200:] in detail  # As it is after a crash.
+                ending = f"--- Attempt {attempt.number} ended: {fault.cause}"
+                keep(ending if is_repeated or not detail else f"{detail.rstrip()}\n{ending}")
 
     def _plan_salvage(self, attempt: Attempt) -> Salvage | None:
         """What to ask of the ranks that survive. For that, it must be known which those are."""
@@ -244,7 +256,7 @@ class Supervisor:
         session.incidents.open(fields.pop("time"), furthest, worker, node=host.address, **fields)
         is_new = fault.signature not in self._shown
         if fault.detail and fault.kind in (*IN_USER_CODE, "stall") and is_new:
-            session.reporter.print(f"[rank {fault.rank}] {fault.detail}")
+            session.reporter.console.print(f"[rank {fault.rank}] {fault.detail}")
             self._shown.append(fault.signature)
         if fault.kind in IN_USER_CODE:
             self._failed_step = fault.step

@@ -37,7 +37,11 @@ class HookContext:
         """This rank's own time in some recent steps of a user's loop."""
         self._model = model
         self._hooks = {hook: [*m.values()] for hook, m in hooks.overridden.items()}
-        self._logged: dict[str, Any] = {}
+        own = {name for name, call in self.config.trainer.callbacks.items() if call}
+        self._has_callbacks = bool(own)
+        self._is_log_watched = not own.isdisjoint(hooks.overridden["on_log"])
+        self.unpublished: dict[str, Any] = {}
+        """What was logged since `on_log` last ran."""
         self._warn_once = functools.cache(logger.warning)
         self._fingerprint: Callable[[], int | None] = lambda: None
 
@@ -75,7 +79,7 @@ class HookContext:
                 self._warn_once(f"ctx.log: '{taken}' is the step's own, so this is '{name}'.")
             named[name] = value
         self.engine.log(named)
-        self._logged |= named
+        self.unpublished |= named
 
     def _is_the_steps_own(self, name: str, value: Any) -> bool:
         if name not in self.metrics:  # Before the first step, or a step that reports no rate.
@@ -90,6 +94,19 @@ class HookContext:
         if kind not in ("save", "stop"):
             raise ConfigError(f"ctx.request takes 'save' or 'stop', not {kind!r}.")
         self.engine.send(Request(kind))
+
+    def finish(self, reason: str = "") -> None:
+        self.engine.early_end.wish(str(reason) or "a callback called ctx.finish()")
+
+    def agree_to_finish(self, *, is_validated: bool = False) -> bool:
+        """Whether the run ends with this step, whose hooks are done. Every rank must ask.
+
+        Rank 0 may decide alone on what was validated or logged, so then the others wait for it.
+        """
+        trainer = self.config.trainer
+        is_logged = self.step % trainer.logging_iter == 0 and self._is_log_watched
+        is_wanted = is_validated or is_logged or self.step == trainer.max_iter
+        return self.engine.early_end.agree(self.step, together=is_wanted and self._has_callbacks)
 
     def call(self, *hooks: str) -> None:
         """Run these hooks of every callback."""
@@ -118,9 +135,9 @@ class HookContext:
 
     def publish(self) -> Mapping[str, Any]:
         """Show `on_log` what has been logged since the last call, and return it."""
-        if not self._logged:
+        if not self.unpublished:
             return {}
-        self.record, self._logged = {**self._logged, "step": self.step}, {}
+        self.record, self.unpublished = {**self.unpublished, "step": self.step}, {}
         self.call("on_log")
-        self._logged = {}
+        self.unpublished = {}
         return self.record

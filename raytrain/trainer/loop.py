@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from loguru import logger
@@ -56,7 +56,7 @@ def _exit_as_error() -> Iterator[None]:
     except SystemExit as error:
         raise RunFailed(
             f"The job's code called sys.exit({error.code!r}). To end a run early, call "
-            'ctx.request("stop") in a hook.'
+            "ctx.finish() in a hook."
         ) from error
 
 
@@ -75,19 +75,23 @@ class _Loop:
     def run(self) -> Outcome:
         engine, ctx, host = self.engine, self.ctx, self.host
         self.start()
+        was_finished = engine.early_end.reason is not None
         if host.was_settled is False:  # A step is stored before its hooks, log and validation.
             engine.repeat_lost_save()
             self.settle()
         elif ctx.step == 0 and self.validation.is_due(0):
             host.validated = self.validation.run()
+        elif ctx.step:
+            self.resume_settled_step()
         stored_step = ctx.step if host.was_settled and engine.saves.is_resumed else None
 
         try:
-            for position in engine.steps(self.load_batches()):
+            batches = engine.steps(self.load_batches())
+            while not engine.early_end.reason and (loaded := next(batches, None)):
                 state, readings = self.runner.step(engine.state, ctx.batch)
                 engine.commit(
                     state,
-                    functools.partial(self.after_update, readings, position),
+                    functools.partial(self.after_update, readings, *loaded),
                     next_step_copies=self.runner.can_copy,
                     rests=self.validation.is_due(engine.step + 1),
                 )
@@ -95,7 +99,7 @@ class _Loop:
         except Leaving:
             pass
         else:
-            if ctx.step != stored_step:
+            if ctx.step != stored_step or (engine.early_end.reason and not was_finished):
                 self.save_last_step()
 
         ctx.end_attempt()
@@ -164,7 +168,7 @@ class _Loop:
             if self.engine.rank == 0:
                 logger.warning(problem)
 
-    def load_batches(self) -> Iterator[Any]:
+    def load_batches(self) -> Iterator[tuple[Any]]:
         """Put each batch into `ctx.batch`, where hooks may replace it, and yield its position."""
         ctx, phase = self.ctx, "setup"  # The first batch may have an index to build.
         assert self.batches
@@ -176,7 +180,7 @@ class _Loop:
                 "on_after_dataloading", "on_training_step_start", "on_training_step_batch_start"
             )
             ctx.publish()
-            yield position
+            yield (position,)
             phase = "data"
 
     def after_update(self, readings: Readings, position: Any) -> None:
@@ -193,17 +197,51 @@ class _Loop:
         """What a step owes once it is stored: its hooks, its log and its validation."""
         ctx, trainer = self.ctx, self.config.trainer
         ctx.call("on_training_step_end")
-        if ctx.rank == 0 and (ctx.step % trainer.logging_iter == 0 or ctx.step == trainer.max_iter):
+        is_last = ctx.step == trainer.max_iter
+        logs = ctx.step % trainer.logging_iter == 0 or is_last
+        validates = self.validation.is_due(ctx.step)
+        record = self.log_and_validate(logs, validates)
+        if ctx.agree_to_finish(is_validated=validates):  # That makes it the last step.
+            self.log_and_validate(not logs, self.validation.has_sets and not validates)
+        elif validates and not is_last and self.config.checkpoint.keep_best:
+            self.save_if_among_best(record)
+
+    def log_and_validate(self, logs: bool, validates: bool) -> Mapping[str, Any]:
+        """Returns all that was logged for the step since the last call, on rank 0."""
+        ctx = self.ctx
+        if logs and ctx.rank == 0:
             ctx.log(ctx.metrics)
-        if self.validation.is_due(ctx.step):
+        if validates:
             self.monitor.catch_up()
             self.host.validated = self.validation.run()
         if record := ctx.publish():
             self.engine.saves.checkpointer.note_metrics(ctx.step, record)
+        return record
+
+    def resume_settled_step(self) -> None:
+        """The step was stored as one of the best, by a save that a fault may have cut short."""
+        is_unsaved = self.engine.source in ("snapshot", "rescue")
+        if not self.ctx.agree_to_finish() and is_unsaved and self.config.checkpoint.keep_best:
+            self.engine.saves.checkpointer.note_metrics(self.ctx.step, self.ctx.metrics)
+            self.save_if_among_best(self.ctx.metrics)
+
+    def save_if_among_best(self, record: Mapping[str, Any]) -> None:
+        engine = self.engine
+        if engine.saves.last == engine.step:
+            return
+        with engine.phases.during("save"):
+            is_wanted = engine.rank == 0 and engine.saves.checkpointer.would_keep(
+                engine.step, record
+            )
+        if engine.gather(is_wanted)[0]:
+            with self.host.as_settled():
+                engine.save()
 
     def save_last_step(self) -> None:
         self.monitor.catch_up()
         self.monitor.require_training(self.ctx.step)
-        self.host.is_final = True
+        self.host.is_settled = True
+        if self.engine.early_end.reason:  # It may have been saved before it became the last.
+            self.engine.save_and_wait()
         self.engine.save()
         self.engine.saves.checkpointer.note_metrics(self.ctx.step, self.ctx.metrics)

@@ -27,8 +27,8 @@ class LoopState:
     """The latest results of validation."""
     was_settled: bool | None = None
     """Whether the restored step had had its hooks, log and validation. None at a fresh start."""
-    is_final: bool = False
-    """The run is over, so the step that is stored next owes nothing."""
+    is_settled: bool = False
+    """Whether the step that is stored next owes nothing, as when the run is over."""
     _earlier_callbacks: dict[str, str] | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -40,7 +40,7 @@ class LoopState:
             "fingerprint": self.ctx.batch_fingerprint,
             "validated": self.validated,
             **self.monitor.state_dict(),
-            "settled": self.is_final and earlier is None,
+            "settled": self.is_settled and earlier is None,
             "callbacks": self.hooks.save() if earlier is None else earlier,
         }
 
@@ -51,6 +51,15 @@ class LoopState:
         self.monitor.load_state_dict(state)
         self.ctx.show_step(state.get("metrics", {}), lambda: state.get("fingerprint"))
         self.sources.restore(state, self.resources)
+
+    @contextlib.contextmanager
+    def as_settled(self) -> Iterator[None]:
+        """Store the step as one that has had its hooks, its log and its validation."""
+        self.is_settled = True
+        try:
+            yield
+        finally:
+            self.is_settled = False
 
     @contextlib.contextmanager
     def as_before_hooks(self, callbacks: dict[str, str]) -> Iterator[None]:

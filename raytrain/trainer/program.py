@@ -29,12 +29,17 @@ class Program:
     and gives the next leaves and the readings. `evaluation` gives only readings.
     """
 
-    def __init__(self, config: Config, mesh: Mesh, hosts: int | None = None) -> None:
-        """`hosts` is the number that the mesh spans, if that may be fewer than the config's."""
+    def __init__(
+        self, config: Config, mesh: Mesh, hosts: int | None = None, *, weights_only: bool = False
+    ) -> None:
+        """`hosts` is the number that the mesh spans, if that may be fewer than the config's.
+
+        With `weights_only` the state has nothing that only `step` needs, so that cannot be used.
+        """
         self.config, self.mesh = config, mesh
         self.parts = parts = StepParts(config, mesh, hosts)
         self.step = _build_step(parts)
-        self.spec = spec = StateSpec(parts, self.step)
+        self.spec = spec = StateSpec(parts, self.step, weights_only)
         state = shardings_of(spec.leaves)
         donated = () if config.recovery.keep_previous_state else (0,)
         updating = {"out_shardings": (state, spec.replicated), "donate_argnums": donated}

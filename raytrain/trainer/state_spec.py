@@ -32,8 +32,8 @@ class StateSpec:
     and a stored executable then refers to no class of the user's.
     """
 
-    def __init__(self, parts: StepParts, step: TrainStep) -> None:
-        self._parts, self._step = parts, step
+    def __init__(self, parts: StepParts, step: TrainStep, weights_only: bool = False) -> None:
+        self._parts, self._step, self._trains = parts, step, not weights_only
         params, mesh = parts.params, parts.mesh
         self.replicated = NamedSharding(mesh, P())
         with jax.set_mesh(mesh):
@@ -60,9 +60,9 @@ class StateSpec:
             params=params,
             frozen=frozen,
             buffers=buffers,
-            opt_state=self._step.init_optimizer(params),
-            guard=guard.init_guard(self._parts.config),
-            hooks=self._parts.hooks.init_state(params),
+            opt_state=self._step.init_optimizer(params) if self._trains else {},
+            guard=guard.init_guard(self._parts.config) if self._trains else {},
+            hooks=self._parts.hooks.init_state(params) if self._trains else {},
         )
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
 

@@ -34,11 +34,17 @@ class Validation:
         self._ctx, self._runner, self._phases = ctx, runner, ctx.engine.phases
         self._trainer = ctx.config.trainer
         self._sets = sources.validation_sets
+        self.examples: dict[str, int] = {}
+        """How many examples of each set the last validation read."""
         self._children = functools.cache(
             lambda prefix: sources.children(
                 self._sets[prefix], validation_field(prefix), ctx.engine.show_progress, resources
             )
         )
+
+    @property
+    def has_sets(self) -> bool:
+        return bool(self._sets)
 
     def is_due(self, step: int) -> bool:
         trainer = self._trainer
@@ -101,12 +107,14 @@ class Validation:
 
     def _evaluate(self, prefix: str) -> dict[str, float]:
         ctx, mean = self._ctx, _Mean()
+        self.examples[prefix] = 0
         unread: deque[tuple[Readings, int]] = deque()
         batches = self._batches(prefix, self._sets[prefix].prefetch, self._children(prefix))
         training_batch = ctx.batch
         with contextlib.closing(batches):
             for ctx.batch, size in batches:
                 self._phases.enter("validation")  # Its deadline is for one batch.
+                self.examples[prefix] += size
                 ctx.call("on_validation_step_start")
                 unread.append((self._runner.evaluate(ctx.engine.state, ctx.batch, size), size))
                 ctx.call("on_validation_step_end")
@@ -119,18 +127,22 @@ class Validation:
 
 
 class _Mean:
-    """Weights each batch by its `weight` metric, or else by its size."""
+    """Weights each batch by its `weight` metric, or else by its size. A `Sum` is not weighted."""
 
     def __init__(self) -> None:
         self._sums: dict[str, float] = defaultdict(float)
         self._total = 0.0
+        self._counts: dict[str, float] = defaultdict(float)
 
     def add(self, readings: Readings, size: int) -> None:
         weight = readings.get("weight", size)
         self._total += weight
         for name, value in readings.items():
-            self._sums[name] += value * weight if weight else 0
+            if readings.is_sum(name):
+                self._counts[name] += value
+            else:
+                self._sums[name] += value * weight if weight else 0
 
     def result(self) -> dict[str, float]:
         means = {n: s / self._total if self._total else float("nan") for n, s in self._sums.items()}
-        return {**means, "weight": self._total} if "weight" in means else means
+        return means | self._counts | ({"weight": self._total} if "weight" in means else {})

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TextIO
 
 from raytrain.records import formatting
@@ -16,8 +16,13 @@ if TYPE_CHECKING:
 class Console:
     """The live display of a run's events. Any thread may use it, and a closed stream is ignored."""
 
-    def __init__(self, stream: TextIO | None = None) -> None:
-        self._stream = stream or sys.stdout
+    def __init__(
+        self, stream: TextIO | None = None, keep: Callable[[str], object] = lambda line: None
+    ) -> None:
+        """`keep` is given the lines about events, also those for which the bar stands."""
+        self._stream, self._keep = stream or sys.stdout, keep
+        self.catches_prints = True
+        """Whether the bar moves what the rest of this process prints above itself."""
         self._lock = threading.RLock()
         self._bar: Progress | None = None
         self._may_draw = self._stream.isatty()
@@ -31,11 +36,19 @@ class Console:
             goes_on = kind in ("progress", "restored", "end") and fields.get("state") != "failed"
             if goes_on and self._has_said_so and not self._awaits_storage:
                 self._has_said_so = False
-                self.print("No longer waiting for storage.")
+                self._say("No longer waiting for storage.")
             if kind == "progress":
                 self._progress(fields)
             elif line := self._describe(kind, fields):
-                self.print(line)
+                self._say(line)
+
+    @property
+    def has_bar(self) -> bool:
+        return self._bar is not None
+
+    def _say(self, line: str) -> None:
+        self._keep(line)
+        self.print(line)
 
     def print(self, text: str) -> None:
         """Print a line above the bar. Escape codes are spelled out, and not obeyed."""
@@ -68,8 +81,10 @@ class Console:
 
         if self._may_draw:
             self._draw(position, step, total, "  ".join(figures + speed))
-        if fields.get("line") and (validation or self._bar is None):
-            self.print("  ".join([position, *figures, *validation, *speed]))
+        if fields.get("line"):
+            self._keep(line := "  ".join([position, *figures, *validation, *speed]))
+            if validation or self._bar is None:
+                self.print(line)
 
     def _draw(self, position: str, step: int, total: int | None, figures: str) -> None:
         if self._bar is None:
@@ -86,6 +101,8 @@ class Console:
                 TextColumn("{task.fields[figures]}", markup=False),
                 console=console,
                 refresh_per_second=4,
+                redirect_stdout=self.catches_prints,
+                redirect_stderr=self.catches_prints,
             )
             self._bar.add_task(position, total=total, figures=figures)
             self._bar.start()

@@ -1,7 +1,8 @@
-"""A run's status and the list of runs, laid out for a terminal. Recorded text is never markup."""
+"""A run's status, laid out for a terminal. Recorded text is never markup."""
 
+import shlex
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -9,7 +10,6 @@ from rich.text import Text
 
 from raytrain.records import formatting
 from raytrain.records.goodput import PARTS
-from raytrain.views.tables import table
 
 SHOWN = 20
 """The newest entries of each list that are shown. `--json` has the rest."""
@@ -21,15 +21,15 @@ def _text(value: Any, style: str = "") -> Text:
     return Text(formatting.printable(value), style)
 
 
-def _state(state: str) -> Text:
+def state_text(state: str) -> Text:
     return _text(state, f"bold {_COLOURS.get(state, 'red')}")
 
 
-def _ago(moment: float | None) -> str:
+def ago(moment: float | None) -> str:
     return f"{formatting.duration(max(time.time() - moment, 0))} ago" if moment else ""
 
 
-def _steps(status: Mapping[str, Any]) -> str:
+def steps_text(status: Mapping[str, Any]) -> str:
     return f"{status['step']:,}" + (f" of {status['max_iter']:,}" if status["max_iter"] else "")
 
 
@@ -60,13 +60,15 @@ def _facts(status: Mapping[str, Any]) -> Iterator[tuple[str, str | Text]]:
     if driver := status["driver"]:
         note = f"process {driver['pid']} of {driver['user']} on {driver['host']}"
     elif status["state"] == "dead":
-        note = f"its driver was last seen {_ago(status['updated'])}; launch again to resume"
+        note = f"its driver was last seen {ago(status['updated'])}; launch again to resume"
     else:
-        note = _ago(status["updated"])
-    yield "State", _state(status["state"]) + _text(f" ({note})" if note else "")
+        note = ago(status["updated"])
+    yield "State", state_text(status["state"]) + _text(f" ({note})" if note else "")
+    if status["finish_reason"]:
+        yield "Ended early", status["finish_reason"]
     if status["waiting"]:
         yield "Waiting", f"for {status['waiting_for']}: {status['waiting']}"
-    progress = [_steps(status)]
+    progress = [steps_text(status)]
     if status["driver"] and status["steps_per_second"]:
         progress.append(f"{formatting.number(status['steps_per_second'])} steps/s")
     if status["eta_seconds"]:
@@ -84,6 +86,7 @@ def _facts(status: Mapping[str, Any]) -> Iterator[tuple[str, str | Text]]:
     sizes = {"host": status["hosts"], "attempt": status["attempts"], "launch": status["launches"]}
     yield "Ran on", ", ".join(formatting.count(n, noun) for noun, n in sizes.items() if n)
     yield "Goodput", f"{status['goodput']:.1%} of {formatting.duration(status['wall_seconds'])}"
+    yield "Output", f"raytrain logs {shlex.quote(status['run'])}"
 
 
 def _time_lines(status: Mapping[str, Any]) -> Iterator[str]:
@@ -97,15 +100,3 @@ def _incident(incident: Mapping[str, Any]) -> str:
     when = formatting.local_time(incident["time"])
     below = filter(None, [incident.get("cause"), formatting.incident_cost(incident)])
     return "\n    ".join([f"  {when}  {formatting.incident_title(incident)}", *below])
-
-
-def runs_table(runs: Sequence[Mapping[str, Any]]) -> str:
-    """The table of `raytrain runs`."""
-    rows = []
-    for run in runs:
-        rows.append(row := [run["name"], _state(run["state"])])
-        if run["state"] != "unreadable":
-            loss = "" if run["loss"] is None else formatting.number(run["loss"])
-            row += [_steps(run), loss, f"{run['goodput']:.0%}", str(run["incident_count"])]
-            row.append(_ago(run["updated"]))
-    return table(["Run", "State", "Step", "Loss", "Goodput", "Incidents", "Updated"], rows)

@@ -1,12 +1,14 @@
 """The configs and the tokenizer that go beside a decoder's exported weights."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 import raytrain as rt
 from raytrain.data.text_format import formats_in_config, formats_of
 from raytrain.data.tokenizer import Tokenizer
+from raytrain.export.command import export_checkpoint
 from raytrain.models.serving import serving_files
 from tests.data.corpora import CHATML, json_lines, tokenize, write_tokenizer
 from tests.models.helpers import abstract_llama, save_safetensors, tiny_llama
@@ -51,6 +53,13 @@ def test_what_training_did_not_change_is_kept(base, record):
     assert generation == {"eos_token_id": [2, 11], "top_p": 0.9}
     for name in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"):
         assert (base.parent / "out" / name).read_bytes() == (base / name).read_bytes()
+
+
+def test_a_stored_decoder_exports_without_the_folder_that_it_began_from(tmp_path):
+    export_checkpoint(Path(__file__).parents[1] / "fixtures/model-files-1/1", tmp_path / "out")
+    generation = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert generation == {"eos_token_id": [2, 11], "top_p": 0.9}
+    assert Tokenizer(tmp_path / "out").vocab_size and (tmp_path / "out/model.safetensors").exists()
 
 
 def test_what_the_job_changed_is_changed_in_both_forms(base):

@@ -79,10 +79,8 @@ def test_bad_values_are_refused_by_name(kind, field, value):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"scheduler_type": "cosine"}, "needs steps"),
         ({"scheduler_type": "linear", "steps": 5}, "needs learning_rate_end"),
         ({"scheduler_type": "cosine", "steps": 5, "warmup_steps": 5}, "warmup_steps.*less than"),
-        ({"warmup_steps": 2, "steps": 5}, "warmup_steps.*scheduler_type"),
         ({"learning_rate_end": 0}, "learning_rate_end.*scheduler_type"),
     ],
 )
@@ -95,6 +93,11 @@ def test_inconsistent_schedules_are_refused(fields, message):
 def test_constant_schedule(spelling):
     schedule = build_schedule(rt.SchedulerConfig(scheduler_type=spelling, learning_rate=0.25))
     assert schedule(0) == schedule(10**6) == 0.25
+
+
+def test_a_warm_up_leads_into_a_constant_rate():
+    schedule = build_schedule(rt.SchedulerConfig(learning_rate=1.0, warmup_steps=4))
+    np.testing.assert_allclose(schedule(np.array([0, 1, 4, 10**6])), [1e-8, 0.25, 1, 1], rtol=1e-6)
 
 
 @pytest.mark.parametrize("exponent", [1.0, 0.5, 2.0])

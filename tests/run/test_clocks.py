@@ -10,9 +10,10 @@ import pytest
 from raytrain.errors import ConfigError
 from raytrain.records.recorder import Recorder
 from raytrain.run import lease
+from raytrain.run.comparison import list_runs
 from raytrain.run.lease import Lease
 from raytrain.run.mailbox import answer_request, send_request
-from raytrain.run.status import list_runs, read_status
+from raytrain.run.status import read_status
 from raytrain.storage.location import Location
 from tests.clusters import eventually
 

@@ -14,9 +14,10 @@ from raytrain.errors import ConfigError, RaytrainError
 from raytrain.records import goodput
 from raytrain.records.history import summary_file
 from raytrain.records.summary import Summary
+from raytrain.run.comparison import list_runs
 from raytrain.run.lease import Lease
 from raytrain.run.mailbox import answer_request, pending_requests, send_request
-from raytrain.run.status import list_runs, read_status
+from raytrain.run.status import read_status
 from raytrain.storage.location import Location
 from raytrain.views.console import Console
 from tests.records.stories import NASTY, record, recovered_run, timings

@@ -8,7 +8,7 @@ import pytest
 
 import raytrain as rt
 from raytrain.checkpoint.manager import Checkpointer
-from raytrain.driver import local
+from raytrain.driver import launch as driver
 from raytrain.engine.saves import as_message
 from raytrain.protocol.messages import Metrics, Outcome, StepsDone
 from raytrain.records.history import read_metrics
@@ -75,7 +75,7 @@ def run_job(monkeypatch):
     monkeypatch.setattr(lease, "_next_change", lambda *arguments: None)
 
     def launch(config, signature=0.0, at=lambda step: None, **options):
-        monkeypatch.setattr(local, "train_here", Training(signature, at))
+        monkeypatch.setattr(driver, "train_here", Training(signature, at))
         return rt.launch(config, local=True, **options)
 
     return launch

@@ -196,10 +196,11 @@ def test_a_wait_that_timed_out_is_not_said_to_be_over(tmp_path, capsys):
 def test_a_crash_log_outlives_a_failed_write(disk, tmp_path):
     with training(tmp_path, "recovery.storage_timeout=0") as session:
         disk.failing = "rank-1.log"
-        session.files.keep_log("rank-1", b"last words")
+        session.logs.add(1, "last words")
         eventually(lambda: disk.failures >= 5)
         disk.failing = None
-    assert [log.read_text() for log in tmp_path.rglob("rank-1.log")] == ["last words"]
+    (log,) = tmp_path.rglob("rank-1.log")
+    assert log.read_text().endswith("Z last words\n")
 
 
 # The lease

@@ -89,6 +89,8 @@ class Worker(Observer):
         with contextlib.suppress(Leaving):
             for _ in engine.steps(iter(lambda: self._work_in("data"), "no end")):
                 assert state == engine.step, "The state is not that of its step."
+                if engine.early_end.agree(engine.step):
+                    break
                 self.work("step")
                 engine.commit(state := state + 1, self._after_update)
                 self._settle(engine)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from raytrain.errors import RunFailed, StorageError
 from raytrain.session.signals import Interrupted
 from tests.supervisor.scenarios import (
+    ALWAYS,
     ELASTIC,
     ask,
     blamed,
@@ -20,7 +21,7 @@ from tests.supervisor.scenarios import (
     steps_redone,
     trips,
 )
-from tests.supervisor.simulated_worker import Worker
+from tests.supervisor.simulated_worker import RUN_AHEAD, Worker
 from tests.supervisor.simulation import Trip, World
 
 # Drains and sizes
@@ -129,6 +130,18 @@ def test_a_stop_saves_first_whatever_fails_meanwhile(seed, step, trips):
     world = World(seed=seed, trips=[Trip(ask("stop"), "step", step), *trips])
     outcome = world.run()
     assert (outcome.reason, outcome.step) == ("stop", max(world.checkpoints))
+
+
+@examples(30)
+@given(seeds, st.integers(1, 30), st.sampled_from([None, 0, 2]), trips([Worker.kill], most=2))
+def test_a_finish_lands_on_one_step_which_is_its_own_if_all_ranks_ask(seed, step, rank, trips):
+    finish = Trip(lambda worker: worker.engine.early_end.wish("enough"), "callback", step, rank)
+    finish.times = ALWAYS
+    world = World(seed=seed, trips=[finish, *trips])
+    outcome = world.run()
+    assert (outcome.finish_reason, outcome.step) == ("enough", max(world.checkpoints))
+    assert {worker.step for worker in world.groups[max(world.groups)].workers} == {outcome.step}
+    assert step <= outcome.step <= step + (0 if rank is None else RUN_AHEAD + 2)
 
 
 def test_a_stop_without_hosts_counts_as_saved_only_after_a_drain():

@@ -51,7 +51,7 @@ def test_escape_codes_do_not_reach_the_terminal(tmp_path, capfd):
     config = job(tmp_path, trainer={"callbacks": {"shouter": rt.lazy(Shouter)}})
     with pytest.raises(RunFailed):
         rt.launch(config, local=True)
-    kept = "".join(file.read_text() for file in tmp_path.rglob("output.log"))
+    kept = "".join(file.read_text() for file in tmp_path.rglob("rank-0.log"))
     for text in ("".join(capfd.readouterr()), kept):
         assert r"bad row \x1b]0;title" in text and not re.search("[\x1b\x07\x9b]", text)
 

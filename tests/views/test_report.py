@@ -1,18 +1,17 @@
 import json
 import math
-import os
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
+from raytrain.records.columns import Column
 from raytrain.records.media import write_image
 from raytrain.storage.location import Location
 from raytrain.views.report import render_report
-from raytrain.views.report.curves import MAX_POINTS, read_curves
+from raytrain.views.report.curves import MAX_POINTS, thinned
 from tests.records.stories import NASTY, record, recovered_run
+from tests.views.browser import dom_of
 
 
 @pytest.fixture
@@ -25,8 +24,9 @@ def page(tmp_path):
 
 def test_thinning_keeps_the_spike():
     losses = {4321: 9.0, 777: math.nan}
-    curves, _ = read_curves({"step": s, "loss": losses.get(s, 1.0)} for s in range(10_000))
-    points = curves["loss"].points()
+    points = thinned(
+        Column(np.arange(10_000), np.array([losses.get(s, 1.0) for s in range(10_000)]))
+    )
     assert len(points["x"]) <= MAX_POINTS and points["x"][-1] == 9999
     assert max(points["high"]) == 9.0 and points["nonFinite"] == [777]
 
@@ -52,15 +52,7 @@ def test_a_run_that_failed_at_once_has_a_page_with_its_image(tmp_path):
 @pytest.mark.slow
 @pytest.mark.external
 def test_a_browser_draws_every_chart_and_runs_no_recorded_text(page, tmp_path):
-    (tmp_path / "report.html").write_text(page, encoding="utf-8")
-    browser = shutil.which("chromium") or shutil.which("google-chrome")
-    assert browser, "Install Chromium."
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
-    flags += " --disable-background-networking --disable-component-update"
-    flags += " --virtual-time-budget=10000" + (" --no-sandbox" if os.geteuid() == 0 else "")
-    arguments = [*flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
-    arguments += [f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "report.html").as_uri()]
-    dom = subprocess.run([browser, *arguments], capture_output=True, text=True, check=True).stdout
+    dom = dom_of(page, tmp_path)
     body = dom.partition("<script")[0]
     assert 'data-drawn="true"' in body and "<title>hit" not in body and "<img" not in body
     assert body.count("js-plotly-plot", body.index("<body")) == 4

@@ -21,6 +21,7 @@ _PLACES = {
     "ClusterConfig": "cluster",
     "JobConfig": "job",
     "ModelParallelConfig": "model_parallel",
+    "NotifyConfig": "notify",
     "RecoveryConfig": "recovery",
     "SchedulerConfig": "scheduler",
     "TrainerConfig": "trainer",

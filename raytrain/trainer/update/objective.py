@@ -1,7 +1,7 @@
 """Calls the user's loss, and checks what it returns."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,26 @@ Loss = Callable[..., Any]
 RESERVED = ("step", "loss", "lr", "grad_norm", "loss_scale", "skipped")
 
 
+class Sum(NamedTuple):
+    """A metric that is added up over micro-batches and validation batches, such as a count.
+
+    The loss returns it as `{"errors": rt.Sum(wrong.sum())}`. Any other metric is averaged.
+    """
+
+    value: Any
+
+
+def split_sums(metrics: Mapping[str, Any]) -> tuple[Metrics, Metrics]:
+    """The metrics to average, and the values of those to add up."""
+    sums = {name: each.value for name, each in metrics.items() if isinstance(each, Sum)}
+    return {name: each for name, each in metrics.items() if name not in sums}, sums
+
+
 def call_loss(
     loss: Loss, model: PyTree, batch: PyTree, *, key: jax.Array, step: jax.Array, train: bool
 ) -> tuple[tuple[jax.Array, Metrics], PyTree]:
     """Call `loss` on a batch: its value and its metrics as float32 scalars, and any model that it
-    returns after them."""
+    returns after them. A `Sum` stays wrapped."""
     offered = {"key": key, "step": step, "train": train}
     result = loss(model, batch, **{name: offered[name] for name in loss_parameters(loss)})
     is_several = isinstance(result, tuple) and len(result) in (2, 3)
@@ -38,7 +53,10 @@ def call_loss(
             raise ConfigError(f"loss: raytrain logs '{name}' itself. Give the metric another name.")
     metrics.pop("loss", None)
     value = scalar(value, "its value")
-    metrics = {name: scalar(each, f"the metric '{name}'") for name, each in metrics.items()}
+    for name, each in metrics.items():
+        number = scalar(each, f"the metric '{name}'")
+        # The weights are always added up.
+        metrics[name] = Sum(number) if isinstance(each, Sum) and name != "weight" else number
     return (value, metrics), returned
 
 
@@ -50,6 +68,7 @@ def _same_shapes(metrics: Any, model: Any) -> bool:
 
 def scalar(value: Any, subject: str) -> jax.Array:
     """`value` as a float32 scalar. `subject` names it in the error, if it is not one number."""
+    value = value.value if isinstance(value, Sum) else value  # As a replaced step may return it.
     if not isinstance(value, bool | int | float) and not hasattr(value, "shape"):
         raise ConfigError(f"loss: {subject} must be a number, not a {type(value).__name__}.")
     if jnp.shape(value):

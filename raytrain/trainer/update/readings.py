@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from raytrain.trainer.update.guard import Verdict
-from raytrain.trainer.update.objective import Metrics, scalar
+from raytrain.trainer.update.objective import Metrics, Sum, scalar
 
 Packed = dict[tuple[str, ...], jax.Array]
+_SUM = "\0"
+"""Follows the name of a `Sum`. A stored executable keeps nothing of its trace but these names."""
 
 
 def pack(
@@ -25,7 +27,7 @@ def pack(
     values = jnp.stack([scalar(value, f"the metric '{name}'") for name, value in metrics.items()])
     head = jnp.stack([jnp.asarray(x, jnp.uint32) for x in (fingerprint, verdict, past_schedule)])
     words = jnp.concatenate([head, jax.lax.bitcast_convert_type(values, jnp.uint32)])
-    return {tuple(metrics): words}
+    return {tuple(name + _SUM * isinstance(v, Sum) for name, v in metrics.items()): words}
 
 
 class Readings(Mapping[str, float]):
@@ -34,8 +36,15 @@ class Readings(Mapping[str, float]):
     def __init__(
         self, packed: Packed, waiting: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
-        ((self._names, words),) = packed.items()
+        ((self._marked_names, words),) = packed.items()
         self._words, self._waiting = words.addressable_data(0), waiting
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return [name.removesuffix(_SUM) for name in self._marked_names]
+
+    def is_sum(self, name: str) -> bool:
+        return name + _SUM in self._marked_names
 
     def is_ready(self) -> bool:
         return self._words.is_ready()  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from raytrain.data.batches import batch_sharding
 from raytrain.optim.chain import widen
 from raytrain.trainer.model.sharding import global_norm, shardings_of
 from raytrain.trainer.state import PyTree, TrainState
-from raytrain.trainer.update.objective import Loss, Metrics, call_loss, weighted
+from raytrain.trainer.update.objective import Loss, Metrics, call_loss, split_sums, weighted
 from raytrain.trainer.update.optimizer_trial import loss_arguments, nodes_of
 from raytrain.trainer.update.parts import StepParts
 
@@ -118,9 +118,10 @@ class TrainStep:
         if self._parts.micro_batches > 1:
             return self._accumulate(micro_batch, state, batch)
         grads, state, metrics = micro_batch(state, batch, 0)
+        metrics, sums = split_sums(metrics)
         if (weight := metrics.get("weight")) is not None:
             grads, metrics = weighted((grads, metrics), weight, 1)
-        return grads, state, metrics
+        return grads, state, metrics | sums
 
     def _accumulate(
         self, micro_batch: Any, state: TrainState, batch: PyTree
@@ -143,9 +144,11 @@ class TrainStep:
         (total, changing), each = jax.lax.scan(
             add, (zeros, _changed_by_passes(state)), (parts, jnp.arange(count))
         )
+        each, sums = split_sums(each)
         weights = each.get("weight", jnp.ones(count))
         share = 1 / jnp.where(weights.sum() == 0, 1, weights.sum())
         metrics = {n: v.sum() * share for n, v in weighted(each, weights, weights).items()}
+        metrics |= {name: values.sum() for name, values in sums.items()}
         if "weight" in each:
             metrics["weight"] = weights.sum()
         grads = jax.tree.map(lambda g, p: (g * share).astype(p.dtype), total, state.params)

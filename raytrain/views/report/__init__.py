@@ -1,138 +1,19 @@
-"""One HTML page about a run, with its charting library inside, so that it works offline."""
+"""HTML pages about one run or several, with their charting library inside, to work offline."""
 
-import base64
-import contextlib
-import time
-from collections.abc import Iterator, Mapping
-from importlib import resources
-from typing import Any
-
-import jinja2
-import yaml
-from plotly.offline import get_plotlyjs
-
-from raytrain import __version__
-from raytrain.records import formatting
-from raytrain.records.encoding import plain, read_object
-from raytrain.records.goodput import PARTS
-from raytrain.records.history import open_run, read_events, read_metrics
-from raytrain.records.media import is_image_path
-from raytrain.records.summary import Summary
-from raytrain.run.status import current_summary, full_status
+from raytrain.errors import ConfigError
+from raytrain.records.history import locate, open_run
+from raytrain.run.comparison import find_runs
 from raytrain.storage.location import Location
-from raytrain.views.report.curves import Curve, read_curves
-
-MAX_CHARTS = 48
-MAX_SAMPLES = 24
+from raytrain.views.report.comparison_page import comparison_page
+from raytrain.views.report.run_page import run_page
 
 
-def render_report(run: str | Location) -> str:
-    """The page. Raises ConfigError if `run` is no run folder."""
-    run = open_run(run)
-    summary, holder = current_summary(run)
-    status = full_status(run, summary, holder)
-    curves, texts = read_curves(read_metrics(run))
-    charts = _charts(curves)
-    saved, details, ranks = _scan_events(run)
-    incidents = [
-        {**incident, "detail": details.get((incident["launch"], incident.get("id")))}
-        for incident in status["incidents"]
-    ]
-    config = read_object(run / "config.json")
-    launches = (run / "job_runs").list()
-    data = {
-        "charts": charts[:MAX_CHARTS],
-        "checkpoints": sorted({*saved, *status["checkpoints"]}),
-        "incidents": [
-            {
-                "step": incident["step"],
-                "at": _run_time(summary, incident["time"]),
-                "title": formatting.incident_title(incident),
-            }
-            for incident in incidents
-        ],
-        "parts": PARTS,
-        "spans": [
-            {
-                "start": _run_time(summary, span.start),
-                "length": sum(span.seconds.values()),
-                "seconds": span.seconds,
-            }
-            for span in summary.ledger.spans
-        ],
-        "ranks": ranks,
-        "stragglers": [[entry["section"], entry["rank"]] for entry in status["stragglers"]],
-    }
-    files = resources.files(__name__)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.policies["json.dumps_kwargs"] = {}  # Keeps the parts in their order.
-    return environment.from_string((files / "page.html").read_text("utf-8")).render(
-        status=status,
-        names=[run.parent.parent.name, run.parent.name, run.name],
-        data=plain(data),
-        charts_left_out=max(len(charts) - MAX_CHARTS, 0),
-        incidents=incidents,
-        samples=list(_samples(run, texts)),
-        config=[
-            yaml.safe_dump({name: section}, sort_keys=False, allow_unicode=True)
-            for name, section in (config or {}).items()
-        ],
-        launch=read_object(run / "job_runs" / launches[-1] / "launch.json") if launches else None,
-        formatting=formatting,
-        date=lambda moment: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment)),
-        version=__version__,
-        style=(files / "page.css").read_text("utf-8"),
-        scripts=[get_plotlyjs(), (files / "page.js").read_text("utf-8")],
-    )
-
-
-def _charts(curves: Mapping[str, Curve]) -> list[dict[str, Any]]:
-    """One for each metric, with its validation curves. The loss comes first, and speeds last."""
-    charts: dict[str, list[dict[str, Any]]] = {}
-    for name, curve in curves.items():
-        title = name.rpartition("/")[2] if name.startswith("val/") else name
-        last = formatting.number(curve.last)
-        if name.endswith("_bytes"):
-            last = f"{curve.last / 1e9:.3g} GB"
-        charts.setdefault(title, []).append({"name": name, "last": last, **curve.points()})
-    order = sorted(charts, key=lambda t: (t != "loss", t.startswith("perf/"), -len(charts[t])))
-    return [
-        {"title": title, "curves": sorted(charts[title], key=lambda c: c["name"] != title)}
-        for title in order
-    ]
-
-
-def _scan_events(run: Location) -> tuple[set[int], dict[Any, str], dict[str, list[float]]]:
-    """Every step ever saved, each incident's whole detail, and each rank's mean timings."""
-    saved, details, launch = set(), {}, 0
-    totals: dict[str, list[list[float]]] = {}
-    for event in read_events(run):
-        match event:
-            case {"event": "launch"}:
-                launch += 1
-            case {"event": "checkpoint", "step": int(step)}:
-                saved.add(step)
-            case {"event": "incident", "detail": str(detail)}:
-                details[launch, event.get("id")] = detail
-            case {"event": "rank_timings", "sections": dict(sections)}:
-                for section, times in sections.items():
-                    ranks = totals.setdefault(section, [])
-                    ranks += [[0.0, 0] for _ in range(len(times) - len(ranks))]
-                    for total, seconds in zip(ranks, times, strict=False):
-                        total[:] = total[0] + seconds, total[1] + 1
-    means = {section: [total / n for total, n in ranks] for section, ranks in totals.items()}
-    return saved, details, means
-
-
-def _run_time(summary: Summary, moment: float) -> float:
-    """Seconds since the first launch, without the gaps between launches."""
-    return sum(max(min(moment, launch.end) - launch.start, 0) for launch in summary.launches)
-
-
-def _samples(run: Location, texts: Mapping[str, tuple[int, str]]) -> Iterator[dict[str, Any]]:
-    for name, (step, value) in list(texts.items())[:MAX_SAMPLES]:
-        sample = {"name": name, "step": step, "text": value}
-        if is_image_path(value):
-            with contextlib.suppress(FileNotFoundError):
-                sample["image"] = base64.b64encode((run / value).read_bytes()).decode()
-        yield sample
+def render_report(*paths: str | Location) -> str:
+    """The page about a run, or one that compares several. A folder stands for the runs under it."""
+    runs: dict[Location, None] = {}
+    for path in map(locate, paths):
+        found = find_runs(path) if path.list() else []
+        if not found and path.list():
+            raise ConfigError(f"{path} is not a run folder, and there is none under it.")
+        runs |= dict.fromkeys(found or [open_run(path)])
+    return run_page(open_run(*runs)) if len(runs) == 1 else comparison_page(list(runs))

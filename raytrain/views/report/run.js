@@ -1,23 +1,5 @@
 "use strict";
 
-const data = JSON.parse(document.getElementById("data").textContent);
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-// Plotly reads a little HTML in its labels.
-const text = (value) => String(value).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-const axis = (more) => ({ gridcolor: colour("line"), zeroline: false, automargin: true, ticklabelstandoff: 6, ...more });
-
-function plot(element, traces, layout) {
-  const base = {
-    margin: { l: 44, r: 10, t: 20, b: 26 },
-    paper_bgcolor: "transparent",
-    plot_bgcolor: "transparent",
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("muted") },
-    hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") }, namelength: -1 },
-    showlegend: false,
-  };
-  return Plotly.newPlot(element, traces, { ...base, ...layout }, { displayModeBar: false, responsive: true });
-}
-
 // A numbered line for each incident, at its step or its time.
 function incidentMarks(key, unit = 1) {
   const marks = data.incidents
@@ -45,40 +27,14 @@ function curveTraces(curve, index) {
     x: curve.x, y: curve.y, name: text(curve.name), hovertemplate: "%{y:.5~g}",
     mode: curve.x.length <= 30 ? "lines+markers" : "lines", line: { color, width: 1.7 }, marker: { size: 5 },
   });
-  return [...traces, floorMarks(curve.nonFinite, 0.97, "x", "fault", "not finite")];
-}
-
-function floorMarks(steps, height, symbol, name, label) {
-  return {
-    x: steps, y: steps.map(() => height), yaxis: "y2", mode: "markers", cliponaxis: false,
-    marker: { symbol, size: 8, color: colour(name) }, hovertemplate: `${label}<extra></extra>`,
-  };
+  return [...traces, floorMarks(curve.nonFinite, 0.97, "x", colour("fault"), "not finite")];
 }
 
 function drawChart(chart, index) {
-  const button = document.querySelector(`[data-log="${index}"]`);
-  // Plotly would give a constant a range of one either way, whatever its size.
-  const values = new Set(chart.curves.flatMap((curve) => curve.y));
-  const [constant] = values.size === 1 ? values : [];
-  const draw = () => {
-    const log = button.getAttribute("aria-pressed") === "true";
-    const checkpoints = floorMarks(data.checkpoints, 0, "triangle-up", "saving", "checkpoint");
-    return plot(`chart-${index}`, [...chart.curves.flatMap(curveTraces), checkpoints], {
-      ...incidentMarks("step"),
-      hovermode: "x unified",
-      xaxis: axis({ showgrid: false, rangemode: "tozero", hoverformat: ",d" }),
-      yaxis: axis({
-        type: log ? "log" : "linear", exponentformat: chart.title.startsWith("perf/") ? "SI" : "e", nticks: 6,
-        range: constant > 0 && !log ? [0, 2 * constant] : undefined,
-      }),
-      yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-    });
-  };
-  button.onclick = () => {
-    button.setAttribute("aria-pressed", button.getAttribute("aria-pressed") !== "true");
-    draw();
-  };
-  return draw();
+  const checkpoints = floorMarks(data.checkpoints, 0, "triangle-up", colour("saving"), "checkpoint");
+  return plot(`chart-${index}`, [...chart.curves.flatMap(curveTraces), checkpoints], {
+    ...incidentMarks("step"), hovermode: "x unified", ...curveAxes(chart.title, index, chart.curves),
+  });
 }
 
 function drawTimeline() {
@@ -127,5 +83,4 @@ async function drawAll() {
   document.body.dataset.drawn = "true";
 }
 
-drawAll();
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
+start(drawAll, (index) => drawChart(data.charts[index], index));

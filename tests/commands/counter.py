@@ -1,0 +1,23 @@
+"""A loop of one's own, whose `val_loss` is lowest when its count is 6."""
+
+import jax.numpy as jnp
+
+import raytrain as rt
+
+
+def train(run, stride):
+    count = run.restore(lambda: jnp.zeros(()))
+    for _ in run.steps():
+        count = count + stride
+        print(f"counted to {int(count)}")
+        run.commit(count, loss=-count, val_loss=(count - 6) ** 2)
+
+
+def make_config():
+    return rt.Config(
+        job=rt.JobConfig(project="p", group="loops", name="counter"),
+        loop=rt.lazy(train, stride=1),
+        cluster=rt.ClusterConfig(accelerator="cpu"),
+        trainer=rt.TrainerConfig(max_iter=12, logging_iter=1),
+        checkpoint=rt.CheckpointConfig(save_iter=2, best_metric="val_loss"),
+    )
