@@ -192,14 +192,11 @@ def private_cluster(configs: Sequence[Config], cpus: int = 0) -> LocalCluster:
     types = filter(None, (config.cluster.accelerator_type for config in configs))
     resources = {f"accelerator_type:{ray_accelerator_type(t)}": 1 for t in types if is_tpu_type(t)}
     cpus = max(cpus, *map(cpus_needed, configs))
-    side_by_side = min(cpus // cpus_needed(configs[0]), len(configs))
     return LocalCluster(
         cpus=cpus,
         gpus=gpus,
         tpus=tpus,
         resources=resources,
         labels={PRIVATE_LABEL: "true"},
-        prestart=2
-        * configs[0].cluster.hosts
-        * side_by_side,  # Each host's keeper and first worker.
+        prestart=2 * configs[0].cluster.hosts,  # Each host's keeper and first worker.
     )

@@ -68,6 +68,7 @@ def drive(
     local: bool,
     resume: str | None,
     allow_changes: bool,
+    sweep: str | None = None,
 ) -> Result:
     """Be the driver of one launch, of a config that has been checked and is `in_steps`."""
     session = Session(config)
@@ -83,7 +84,7 @@ def drive(
             with connect(config, address):
                 from raytrain.driver.on_ray import train_on_ray
 
-                outcome = train_on_ray(session, code, pickled, resume)
+                outcome = train_on_ray(session, code, pickled, resume, sweep)
         session.outcome = outcome
     checkpoint = checkpoints_location(config) / outcome.step
     if session.found.checkpoint and session.found.step == outcome.step and not checkpoint.exists():

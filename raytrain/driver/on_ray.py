@@ -17,7 +17,7 @@ from raytrain.supervisor.supervisor import Supervisor
 
 
 def train_on_ray(
-    session: Session, code: CodeBundle, pickled_config: bytes, resume: str | None
+    session: Session, code: CodeBundle, pickled_config: bytes, resume: str | None, sweep: str | None
 ) -> Outcome:
     config = session.config
     places = [session.run, checkpoints_location(config)]
@@ -37,6 +37,7 @@ def train_on_ray(
             probe=write_probe(places),
             xla_flags=tuple(config.trainer.cudnn.xla_flags()),
             rescue=session.rescues.target(session.found.run_id),
+            sweep=sweep,
         )
         fleet = stack.enter_context(contextlib.closing(RayFleet(config, job)))
         stack.enter_context(session.reporter.telling(RayMetrics(run_name(config))))

@@ -40,7 +40,9 @@ class KeeperActor:
             lambda address, snapshot, rank: RemotePart(address, job.secret, snapshot, rank),
             RescuerProcess(job.rescue, shared, settings.env, job.directory) if job.rescue else None,
         )
-        forks = ForkServer(environment)
+        forks = ForkServer(environment, job.sweep)
+        if job.sweep:
+            forks.start()
         self._keeper = Keeper(
             host,
             job,

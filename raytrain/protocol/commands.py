@@ -34,6 +34,8 @@ class Job(Message):
     probe: str
     xla_flags: tuple[str, ...]
     rescue: RescueTarget | None = None
+    sweep: str | None = None
+    """The same for all the runs of one sweep."""
 
 
 class Orders(Message):

@@ -33,6 +33,7 @@ class _Labelled(io.TextIOBase):
 
 
 def drive_trial(
+    sweep: str,
     name: str,
     job: tuple[bytes, bytes],
     address: str | None,
@@ -50,7 +51,7 @@ def drive_trial(
     try:
         code = pickle.loads(job[0])
         code.install()
-        drive(pickle.loads(job[1]), code, address, address is None, None, allow_changes)
+        drive(pickle.loads(job[1]), code, address, address is None, None, allow_changes, sweep)
     except RunStopped as stop:
         print(stop)
     except Exception as error:

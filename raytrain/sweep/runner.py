@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import secrets
 import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,6 +38,7 @@ class SweepRunner:
         """Why each run that failed did, by name."""
         self.signal: int | None = None
         self._allow_changes, self._parallel, self._say = allow_changes, parallel, say
+        self._id = secrets.token_hex(8)
         self._running: list[_Running] = []
 
     def run_here(self, trials: Sequence[Trial], environment: Mapping[str, str]) -> None:
@@ -78,7 +80,7 @@ class SweepRunner:
     def _start(self, trial: Trial, address: str | None, environment: dict[str, str]) -> None:
         ours, theirs = _PROCESSES.Pipe(duplex=False)
         job = trial.pickled_code, trial.pickled_config
-        arguments = trial.name, job, address, self._allow_changes, environment, theirs
+        arguments = self._id, trial.name, job, address, self._allow_changes, environment, theirs
         process = _PROCESSES.Process(target=drive_trial, args=arguments)
         process.start()
         theirs.close()
