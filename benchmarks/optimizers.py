@@ -21,7 +21,8 @@ import numpy as np  # noqa: E402
 import optax  # noqa: E402
 
 import raytrain as rt  # noqa: E402
-from raytrain.data.loader import TrainLoader, open_source, validation_batches  # noqa: E402
+from raytrain.data.loader import TrainLoader, open_source  # noqa: E402
+from raytrain.data.validation_loader import validation_batches  # noqa: E402
 from raytrain.engine.mesh import make_mesh  # noqa: E402
 from raytrain.optim.schedules import build_schedule  # noqa: E402
 from raytrain.trainer.program import Program  # noqa: E402

@@ -97,6 +97,11 @@ def parts_of(source: Any) -> list[Part]:
     return source.parts if isinstance(source, Mixture) else [Part("", source, 1.0)]
 
 
+def with_optional_fields(source: Any, data: Any) -> Any:
+    """An example or batch of `source`. Of a mixture, it gets the fields that other parts have."""
+    return source.complete(data) if isinstance(source, Mixture) else data
+
+
 def _shares(sources: Mapping[str, Any], weights: Mapping[str, float]) -> dict[str, float]:
     if not isinstance(weights, Mapping):
         raise ConfigError("Mixture: weights must be a dict with a number for each source's name.")

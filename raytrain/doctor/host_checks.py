@@ -116,11 +116,12 @@ def data(field: str) -> dict[str, Any]:
     import jax
 
     from raytrain.data.base import spread
-    from raytrain.data.loader import first_examples, open_source
+    from raytrain.data.loader import open_source
     from raytrain.data.loading import collate
     from raytrain.data.loading.fingerprint import fingerprint
     from raytrain.data.mixture import parts_of
     from raytrain.data.stream import Stream
+    from raytrain.data.validation_loader import first_examples
 
     digest, sizes = hashlib.sha256(), []
     for part in parts_of(open_source(data_sections(_job["config"])[field], field)):

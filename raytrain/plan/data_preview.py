@@ -13,7 +13,7 @@ from raytrain.config.root import Config, data_sections
 from raytrain.data.base import is_endless, reads_batches, spread
 from raytrain.data.chat.turns import common_start
 from raytrain.data.length import in_steps
-from raytrain.data.loader import first_examples, open_source
+from raytrain.data.loader import open_source
 from raytrain.data.loading import collate
 from raytrain.data.loading.order import Shuffle
 from raytrain.data.mixture import Part, parts_of
@@ -21,6 +21,7 @@ from raytrain.data.record_source import RecordSource
 from raytrain.data.stream import Stream
 from raytrain.data.text import TokenizedSource
 from raytrain.data.tokenizer import Tokenizer
+from raytrain.data.validation_loader import first_examples
 from raytrain.errors import ConfigError
 from raytrain.models import tokenizer_check
 

@@ -12,9 +12,10 @@ from jax.sharding import AxisType, Mesh
 from raytrain.config.axes import AXES
 from raytrain.config.mesh_sizes import check_batch, mesh_shape
 from raytrain.config.root import Config
-from raytrain.data.loader import first_examples, open_source
+from raytrain.data.loader import open_source
 from raytrain.data.text import TextSource
 from raytrain.data.token_files import TokenSource
+from raytrain.data.validation_loader import first_examples
 from raytrain.errors import ConfigError
 from raytrain.models.attention import without_kernels
 from raytrain.trainer.program import Program

@@ -7,10 +7,10 @@ from collections import defaultdict, deque
 from loguru import logger
 
 from raytrain.config.data import validation_field
-from raytrain.data.loader import Batches, validation_batches
 from raytrain.data.loading.readers import Lanes
 from raytrain.data.mixture import has_stream
 from raytrain.data.sources import Sources
+from raytrain.data.validation_loader import Batches, validation_batches
 from raytrain.trainer.context import HookContext
 from raytrain.trainer.hooks import Hooks
 from raytrain.trainer.monitor import RUN_AHEAD

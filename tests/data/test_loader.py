@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import raytrain as rt
-from raytrain.data.loader import TrainLoader, open_source, validation_batches
+from raytrain.data.loader import TrainLoader, open_source
 from raytrain.data.loading.order import Shuffle
+from raytrain.data.validation_loader import validation_batches
 
 
 def take(source, steps, batch_size=8, rows=None, seed=0, **options):

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import raytrain as rt
-from raytrain.data.loader import validation_batches
 from raytrain.data.loading.child import LoaderCrashed
 from raytrain.data.sources import Sources
+from raytrain.data.validation_loader import validation_batches
 from raytrain.engine.failures import describe_failure
 from tests.clusters import eventually
 from tests.recovery.runs import is_gone

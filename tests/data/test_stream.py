@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import raytrain as rt
-from raytrain.data.loader import TrainLoader, open_source, validation_batches
+from raytrain.data.loader import TrainLoader, open_source
 from raytrain.data.loading import shard_reader
 from raytrain.data.loading.stream_rows import whole_position
+from raytrain.data.validation_loader import validation_batches
 from tests.trainer.support import Rows, history, job, rows_seen
 
 

@@ -134,28 +134,29 @@ class Uniform:
     def __init__(self) -> None:
         self._signature: _Signature | None = None
 
-    def __call__(self, batch: Any, index: int, label: str) -> Any:
+    def __call__(self, batch: Any, first: str) -> Any:
+        """`first` names the batch's first example in an error, such as "7 of the source"."""
         leaves, structure = jax.tree.flatten(batch)
         if self._signature is None:
-            self._signature = _signature(batch, f"{index} of {label}")
+            self._signature = _signature(batch, first)
         expected, fields, origin = self._signature
         if structure != expected:
-            found = [path for path, _, _ in _signature(batch, f"{index} of {label}").fields]
+            found = [path for path, _, _ in _signature(batch, first).fields]
             raise ConfigError(
-                f"Example {index} of {label} has the fields {', '.join(found)}, but example "
+                f"Example {first} has the fields {', '.join(found)}, but example "
                 f"{origin} has {', '.join(f[0] for f in fields)}. Give all the same fields."
             )
         for i, (leaf, (path, shape, dtype)) in enumerate(zip(leaves, fields, strict=True)):
             if leaf.shape[1:] != shape:
                 raise ConfigError(
-                    f"Example {index} of {label} has shape {leaf.shape[1:]} at {path}, but "
+                    f"Example {first} has shape {leaf.shape[1:]} at {path}, but "
                     f"example {origin} has shape {shape}. {_SAME_SHAPE}"
                 )
             if leaf.dtype != dtype:
                 leaves[i] = leaf.astype(dtype)
                 if dtype.kind in "biu" and not np.array_equal(leaves[i], leaf):
                     raise ConfigError(
-                        f"The batch with example {index} of {label} has {leaf.dtype} values at "
+                        f"The batch with example {first} has {leaf.dtype} values at "
                         f"{path} that do not fit the {dtype} of example {origin}. Give the field "
                         "one NumPy dtype that holds them all (JAX keeps 32 bits by default)."
                     )
