@@ -21,7 +21,7 @@ from raytrain.distributed.deadline import Deadline
 from raytrain.errors import RaytrainError, StorageError, did_you_mean
 from raytrain.run import checkpoints
 from raytrain.snapshot.capture import Loan
-from raytrain.storage.buckets import DISK_FULL
+from raytrain.storage.failures import DISK_FULL
 from raytrain.storage.kvstore import kvstore_spec
 from raytrain.storage.location import Location
 

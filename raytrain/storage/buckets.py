@@ -1,4 +1,4 @@
-"""What S3 and Google Cloud Storage need beyond fsspec: credentials, deadlines, readable errors."""
+"""The fsspec clients of S3 and Google Cloud Storage: credentials, timeouts, conditional writes."""
 
 import configparser
 import contextlib
@@ -6,7 +6,6 @@ import errno
 import json
 import os
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +21,6 @@ ALIASES = {"gcs": "gs", "s3a": "s3"}
 REQUEST_SECONDS = 30
 """A request that is silent for this long is tried again."""
 CONNECT_SECONDS = 5
-DISK_FULL = "The disk is full: free some space, and launch again."
 
 _OWN_OPTIONS = ("credentials", "endpoint", "region")
 _filesystems: dict[str, Any] = {}
@@ -156,48 +154,6 @@ def remove_empty_folders(fs: Any, path: str) -> None:
                 fs.rmdir(folder)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _response(error: BaseException) -> tuple[int | None, str | None]:
-    """The HTTP status and S3 error code behind an exception."""
-    classes = {base.__name__ for cause in _causes(error) for base in type(cause).__mro__}
-    if "HttpProcessingError" in classes:  # aiohttp gives 400 to an answer that it cannot parse.
-        return None, None
-    for cause in _causes(error):
-        if isinstance(response := getattr(cause, "response", None), dict):
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            return status, response.get("Error", {}).get("Code")
-        if isinstance(code := getattr(cause, "code", None), int):
-            return code, None
-    return None, None
-
-
-def _denied(error: Exception) -> bool:
-    return (
-        isinstance(error, PermissionError)
-        or _response(error)[0] in (401, 403)
-        or str(error).startswith("Forbidden")  # gcsfs raises a bare OSError.
-        or "Credentials" in type(error).__name__
-        or type(error).__name__ == "RefreshError"
-    )
-
-
-def found_no_credentials(location: "Location", fs: Any, error: Exception) -> bool:
-    """Whether a request by the client `fs` failed because its lookup of credentials had."""
-    names = {type(cause).__name__ for cause in _causes(error)}
-    if location.scheme != "gs":
-        return "NoCredentialsError" in names
-    if "TransportError" in names:  # The server that issues tokens did not answer.
-        return True
-    # gcsfs goes on anonymously when it finds none, which is enough for a public bucket.
-    looked = fs is not None and fs.storage_options["token"] is None
-    return looked and fs.credentials.method == "anon" and _denied(error)
-
-
 def if_unchanged(scheme: str, fs: Any, path: str) -> dict[str, Any]:
     """Arguments for `pipe_file` that make it fail if the file has changed since this call."""
     if scheme not in SCHEMES:
@@ -211,39 +167,3 @@ def if_unchanged(scheme: str, fs: Any, path: str) -> dict[str, Any]:
     if scheme == "s3":
         return {"IfMatch": info["ETag"]}
     return {"if_generation_match": int(info["generation"])}
-
-
-def is_full(error: Exception) -> bool:
-    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-
-
-def condition_failed(error: Exception) -> bool:
-    """Whether a conditional write found another file than it expected."""
-    return isinstance(error, FileExistsError) or _response(error)[0] == 412
-
-
-def bucket_is_missing(location: "Location", error: Exception, writing: bool) -> bool:
-    """Whether a "not found" is about the bucket itself."""
-    if location.scheme not in SCHEMES:
-        return False
-    return writing or _response(error)[1] == "NoSuchBucket" or "bucket does not exist" in str(error)
-
-
-def may_pass(error: Exception) -> bool:
-    """Whether trying a remote operation again could help."""
-    if status := _response(error)[0]:
-        return status >= 500 or status in (408, 409, 429) or isinstance(error, TimeoutError)
-    mistakes = (ValueError, TypeError, NotImplementedError, FileNotFoundError, IsADirectoryError)
-    return not (_denied(error) or isinstance(error, mistakes) or "Param" in type(error).__name__)
-
-
-def explain(location: "Location", error: Exception) -> str:
-    """Why an operation failed, and what to do about it."""
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    text = without_secrets(text).rstrip(".")
-    if is_full(error):
-        return f"{text}. {DISK_FULL}"
-    if not location.is_local and _denied(error):
-        whose = location.options.get("credentials") or "the environment"
-        return f"access was denied ({text}). Check the credentials from {whose} and their rights."
-    return f"{text}."

@@ -17,16 +17,16 @@ from raytrain.errors import (
     StorageUnavailable,
 )
 from raytrain.redaction import without_secrets
-from raytrain.storage import buckets, fence, outages
+from raytrain.storage import buckets, failures, fence, outages
 from raytrain.storage.location import Location
 
 T = TypeVar("T")
 
 RETRIES = {"max_retries": 8, "initial_delay": "0.1s", "max_delay": "8s"}
 
-# How TensorStore words the faults that may pass: of a server, of a network file system, and of a
+# How TensorStore words its transient faults: of a server, of a network file system, and of a
 # connection, unless that is about certificates.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"retry attempts failed|^UNAVAILABLE|^DEADLINE_EXCEEDED|Input/output error|Stale file handle"
     r"|CURL error (?!SSL peer|Problem with the SSL)"
 )
@@ -55,10 +55,10 @@ def kvstore_spec(folder: Location) -> dict[str, Any]:
 def _translate(error: ValueError, task: str) -> StorageError:
     """The exception to raise for a failure of TensorStore, all of which are long `ValueError`s."""
     text = re.split(r" \[(?:source locations|tensorstore_spec)", str(error))[0]
-    kind = StorageUnavailable if _PASSING.search(text) else StorageError
+    kind = StorageUnavailable if _TRANSIENT.search(text) else StorageError
     text = without_secrets(text)[:600]
     if "No space left" in text or "quota exceeded" in text:
-        return StorageFull(f"Cannot {task}: {text}. {buckets.DISK_FULL}")
+        return StorageFull(f"Cannot {task}: {text}. {failures.DISK_FULL}")
     return kind(f"Cannot {task}: {text}.")
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from raytrain import errors
 from raytrain.redaction import without_secrets
-from raytrain.storage import buckets, fence, outages
+from raytrain.storage import buckets, failures, fence, outages
 
 T = TypeVar("T")
 
@@ -24,7 +24,6 @@ RETRY_DELAYS: Sequence[float] = (0.1, 0.3, 1.0, 3.0, 8.0)
 PARTIAL = ".partial-"
 """Starts the name of a file that is still being written."""
 _UPLOAD_OPTIONS = {"s3": {"chunksize": 2**24, "max_concurrency": 2}, "gs": {"chunksize": 2**24}}
-_TRANSIENT_ON_DISK = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
 
 
 def local_cache() -> Path:
@@ -132,7 +131,7 @@ class Location:
                 self._put(fs, path, data, **condition)
             except Exception as error:
                 was_deleted = isinstance(error, FileNotFoundError) and "IfMatch" in condition
-                if was_deleted or buckets.condition_failed(error):
+                if was_deleted or failures.condition_failed(error):
                     message = f"{self} changed while it was written."
                     raise errors.StorageUnavailable(message) from None
                 raise
@@ -166,7 +165,7 @@ class Location:
             try:
                 self._put(fs, path, data, mode="create")
             except Exception as error:
-                if buckets.condition_failed(error):  # The HTTP client has retries of its own.
+                if failures.condition_failed(error):  # The HTTP client has retries of its own.
                     return fs.cat_file(path) == data
                 raise
             return True
@@ -182,7 +181,7 @@ class Location:
     def files(self) -> dict[str, int]:
         """The size of every file below this folder, by relative path."""
 
-        def fail(error: OSError) -> None:  # Or what cannot be listed would pass for missing.
+        def fail(error: OSError) -> None:  # An unreadable folder must not look empty.
             if not isinstance(error, FileNotFoundError):
                 raise error
 
@@ -308,6 +307,7 @@ class Location:
 
     @contextlib.contextmanager
     def _partial(self, data: bytes) -> Iterator[str]:
+        """The path of a synced temporary file with `data`, once the fence has been passed."""
         folder = os.path.dirname(self.url)
         os.makedirs(folder, exist_ok=True)
         partial = os.path.join(folder, PARTIAL + uuid.uuid4().hex)
@@ -347,32 +347,9 @@ class Location:
                 raise
             except Exception as error:
                 # Not chained: the libraries' own messages may quote credentials.
-                raise self._translate(error, fs, verb) from None
+                raise failures.translate(self, error, fs, verb) from None
 
         return outages.retry(attempt, f"{verb} {self.url}", delays=RETRY_DELAYS)
-
-    def _translate(self, error: Exception, fs: Any, verb: str) -> Exception:
-        """The exception to raise for one of the operating system or of a client library."""
-        needed = verb in ("write", "move")  # Then "not found" is a failure, not an answer.
-        absent = isinstance(error, FileNotFoundError | NotADirectoryError)
-        if absent and buckets.bucket_is_missing(self, error, writing=needed):
-            return errors.StorageError(
-                f"Cannot {verb} {self}: the bucket does not exist. Check its name and "
-                "the endpoint, or create it; raytrain never creates a bucket."
-            )
-        if absent and not needed:
-            return FileNotFoundError(errno.ENOENT, "No such file", str(self))
-        message = f"Cannot {verb} {self}: {buckets.explain(self, error)}"
-        if buckets.is_full(error):
-            return errors.StorageFull(message)
-        if self.is_local:
-            transient = getattr(error, "errno", None) in _TRANSIENT_ON_DISK
-        elif buckets.found_no_credentials(self, fs, error):
-            buckets.forget_client(fs)
-            return errors.CredentialsNotFound(message)
-        else:
-            transient = buckets.may_pass(error)
-        return errors.StorageUnavailable(message) if transient else errors.StorageError(message)
 
 
 def in_parallel(request: Callable[[Any], T], targets: Iterable[Any]) -> list[T]:

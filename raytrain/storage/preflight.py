@@ -22,7 +22,7 @@ def write_probe(locations: Iterable[Location]) -> str:
         with contextlib.suppress(StorageError), outages.without_waiting():
             (location / _FOLDER).delete()
         try:
-            (location / _FOLDER / token / "driver").write_bytes(token.encode())
+            (probe_folder(location, token) / "driver").write_bytes(token.encode())
         except StorageTimeout:
             raise
         except StorageError as error:
@@ -33,7 +33,7 @@ def write_probe(locations: Iterable[Location]) -> str:
 def check_probe(locations: Iterable[Location], token: str, rank: int) -> None:
     host = f"Rank {rank} on {socket.gethostname()}"
     for location in locations:
-        folder = location / _FOLDER / token
+        folder = probe_folder(location, token)
         try:
             (folder / "driver").read_bytes()
             (folder / rank).write_bytes(b"")
