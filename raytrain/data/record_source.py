@@ -8,8 +8,8 @@ import numpy as np
 from loguru import logger
 
 from raytrain.data.cache import Writer
+from raytrain.data.corpus.recipe import DOCUMENTS, choose_recipe
 from raytrain.data.corpus.record import MAX_RECORD_SIZE, ReadOptions
-from raytrain.data.corpus.texts import DOCUMENTS, choose_recipe
 from raytrain.data.files import Path, Paths
 from raytrain.data.split import Division, Split, check_split, file_key
 from raytrain.data.text import Encode, TokenizedSource

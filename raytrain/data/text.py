@@ -12,8 +12,9 @@ from raytrain.data.cache import Writer, cached_arrays
 from raytrain.data.corpus.encoder import Encoded, Encoder, describe_counts, in_batches
 from raytrain.data.corpus.folders import has_tables, record_files
 from raytrain.data.corpus.reader import Piece
+from raytrain.data.corpus.recipe import Recipe
 from raytrain.data.corpus.record import ReadOptions
-from raytrain.data.corpus.texts import Recipe, TextReader
+from raytrain.data.corpus.texts import TextReader
 from raytrain.data.files import DataFile, Finder, Path, Paths
 from raytrain.data.split import Division, Split, check_split, key_past_header
 from raytrain.data.tokenizer import Tokenizer

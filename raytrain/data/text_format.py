@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from raytrain.data.chat.template import ChatTemplate, template_text
 from raytrain.data.chat.turns import TurnFinder
-from raytrain.data.corpus.texts import CHAT, Recipe
+from raytrain.data.corpus.recipe import CHAT, Recipe
 from raytrain.data.loading.grain_slices import wrapped_sources
 from raytrain.data.mixture import parts_of
 from raytrain.data.token_shards.folder import read_manifest, tokenizer_of

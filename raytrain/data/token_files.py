@@ -9,7 +9,7 @@ import numpy as np
 
 from raytrain.data.base import CHEAP_BYTES, BatchSource, check_length, spread
 from raytrain.data.corpus.encoder import describe_counts
-from raytrain.data.corpus.texts import Recipe
+from raytrain.data.corpus.recipe import Recipe
 from raytrain.data.files import DataFile, Finder, Path, Paths
 from raytrain.data.split import ShardDivision, Split, check_split, file_key
 from raytrain.data.token_shards.finding import find_shards

@@ -9,8 +9,9 @@ from typing import Any
 from raytrain.data.corpus.encoder import describe_counts
 from raytrain.data.corpus.folders import record_files
 from raytrain.data.corpus.reader import Piece
+from raytrain.data.corpus.recipe import choose_recipe
 from raytrain.data.corpus.record import ReadOptions
-from raytrain.data.corpus.texts import TextReader, choose_recipe
+from raytrain.data.corpus.texts import TextReader
 from raytrain.data.files import DataFile, Finder, Path, Paths
 from raytrain.data.split import SIDES
 from raytrain.data.tokenizer import Tokenizer

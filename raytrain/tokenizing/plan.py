@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raytrain.data.corpus.reader import Piece, divide
+from raytrain.data.corpus.recipe import DOCUMENTS, Recipe
 from raytrain.data.corpus.record import ReadOptions
-from raytrain.data.corpus.texts import DOCUMENTS, Recipe
 from raytrain.data.files import DataFile
 from raytrain.data.token_shards.folder import FORMAT
 from raytrain.data.tokenizer import Tokenizer

@@ -11,8 +11,9 @@ import raytrain as rt
 from raytrain.data.chat.template import TODAY
 from raytrain.data.corpus.encoder import Encoder
 from raytrain.data.corpus.reader import Piece
+from raytrain.data.corpus.recipe import CHAT, Recipe
 from raytrain.data.corpus.record import ReadOptions
-from raytrain.data.corpus.texts import CHAT, Recipe, TextReader
+from raytrain.data.corpus.texts import TextReader
 from raytrain.data.files import local_file
 from raytrain.data.tokenizer import Tokenizer
 from tests.data.corpora import json_lines, predicted_texts

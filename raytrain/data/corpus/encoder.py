@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytrain.data.corpus.texts import CHAT, DOCUMENTS, LACKING_CALLS, ODD_ROLES, PAIRS, Text
+from raytrain.data.corpus.recipe import CHAT, DOCUMENTS, PAIRS
+from raytrain.data.corpus.texts import LACKING_CALLS, ODD_ROLES, Text
 from raytrain.data.tokenizer import Tokenizer
 
 _BATCH_TEXTS, _BATCH_CHARACTERS = 1024, 1 << 20
