@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from raytrain.config.core.fields import Problem
+from raytrain.config.core.fields import Problem, missing_field
 from raytrain.config.core.lazy import Lazy
 
 if TYPE_CHECKING:
@@ -22,11 +22,10 @@ _NEEDING_A_MODEL = (
 
 
 def loop_problems(config: "Config") -> Iterator[Problem]:
-    fields = type(config).model_fields
     if config.loop is None:
         for name in ("model", "dataloader_train"):
             if getattr(config, name) is None:
-                yield (name,), f"is required. {' '.join(str(fields[name].description).split())}"
+                yield missing_field(type(config), name)
         return
     unused = "is for the built-in trainer, and this job has a `loop`. Remove it."
     for name in REPLACED_BY_LOOP:

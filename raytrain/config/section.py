@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
-from raytrain.config.core.fields import BaseSection, Choice
+from raytrain.config.core.fields import BaseSection, Choice, refusals
 from raytrain.config.parse.builder import build_section
 from raytrain.errors import ConfigError
 
@@ -37,7 +37,7 @@ class TolerantSection(Section):
         if not isinstance(data, Mapping) or "_target_" in data:
             return super().from_dict(data)
         owner = cls.named(str(data["name"])) if issubclass(cls, Choice) and "name" in data else cls
-        refused = {key for base in owner.__mro__ for key in vars(base).get("refused_fields", ())}
+        refused = refusals(owner)
         known = {*owner.model_fields, *owner.__class_vars__ & {"name"}}
         kept = {}
         for key, value in data.items():

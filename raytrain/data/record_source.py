@@ -8,6 +8,7 @@ import numpy as np
 from loguru import logger
 
 from raytrain.data.cache import Writer
+from raytrain.data.corpus.encoder import ALL_PROMPT, CUT
 from raytrain.data.corpus.recipe import DOCUMENTS, choose_recipe
 from raytrain.data.corpus.record import MAX_RECORD_SIZE, ReadOptions
 from raytrain.data.files import Path, Paths
@@ -110,9 +111,9 @@ class RecordSource(TokenizedSource):
                 assert predicted is not None
                 tokens, flags = whole[: self.length], predicted[: self.length].astype(np.uint8)
                 if not flags.any():
-                    counts["left_out_long"] += 1
+                    counts[ALL_PROMPT] += 1
                     continue
-                counts["cut"] += len(whole) > self.length
+                counts[CUT] += len(whole) > self.length
                 key = file_key(tokens) if key is None else key
                 for name, room in rooms.items():
                     if not self._pack or len(tokens) > room:
@@ -127,7 +128,7 @@ class RecordSource(TokenizedSource):
             writer.append("keys", np.array([key or 0], np.int64))
         for name in rooms:
             writer.append(name, np.array([written], np.int64))
-        if not written and counts["left_out_long"]:
+        if not written and counts[ALL_PROMPT]:
             raise ConfigError(
                 f"{self._owner}: no prompt leaves room for its completion within "
                 f"length={self.length} tokens. Raise length."

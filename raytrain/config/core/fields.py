@@ -81,9 +81,8 @@ class BaseSection(pydantic.BaseModel, Described):
     @classmethod
     def explain_unknown(cls, name: str) -> str:
         """Why `name` cannot be set on this section, and what to set instead."""
-        for owner in cls.__mro__:
-            if reason := vars(owner).get("refused_fields", {}).get(name):
-                return f"is not supported. {reason}"
+        if reason := refusals(cls).get(name):
+            return f"is not supported. {reason}"
         return f"is not a field of {cls.__name__}. {did_you_mean(name, cls.model_fields)}"
 
     @classmethod
@@ -98,8 +97,7 @@ class BaseSection(pydantic.BaseModel, Described):
             elif item["type"] == "extra_forbidden":
                 yield path, cls.explain_unknown(str(path[-1]))
             elif item["type"] == "missing" and len(path) == 1 and path[0] not in fields:
-                meaning = " ".join((cls.model_fields[path[0]].description or "").split())
-                yield path, f"is required. {meaning}".strip()
+                yield missing_field(cls, path[0])
             else:
                 yield path, _expectation(item["msg"], item["input"], path)
 
@@ -159,6 +157,18 @@ class Choice(BaseSection):
     def named(cls, name: str | None) -> type["Choice"]:
         """The class of this name, or for None the default one. Raises ConfigError."""
         raise NotImplementedError
+
+
+def refusals(cls: type[BaseSection]) -> dict[str, str]:
+    """The `refused_fields` of a section and of its bases. A subclass's reason wins."""
+    tables = (vars(base).get("refused_fields", {}) for base in reversed(cls.__mro__))
+    return {name: reason for table in tables for name, reason in table.items()}
+
+
+def missing_field(cls: type[BaseSection], name: str) -> Problem:
+    """The problem of a required field that was left out. It quotes the field's docstring."""
+    meaning = " ".join((cls.model_fields[name].description or "").split())
+    return (name,), f"is required. {meaning}".strip()
 
 
 def _given_path(location: Sequence[Any], value: Any) -> tuple[Any, ...]:

@@ -15,7 +15,8 @@ from raytrain.data.tokenizer import Tokenizer
 _BATCH_TEXTS, _BATCH_CHARACTERS = 1024, 1 << 20
 _CONTEXT = "a"
 
-EMPTY = "left_out_empty"
+EMPTY, CUT, ALL_PROMPT = "left_out_empty", "cut", "left_out_long"
+"""Keys of `counts`: records that are empty, cut to length, or left with nothing to predict."""
 RETOKENIZED = "retokenized"
 """Counts the texts whose tokens are not those that release 0.1.0 gave them."""
 
@@ -154,8 +155,8 @@ def describe_counts(kind: str, counts: dict[str, int], length: int | None = None
     """A sentence on the records that are not trained on as they stand, if there are any."""
     empty = "are empty" if kind == DOCUMENTS else "have nothing to predict"
     notes = {
-        "cut": f"were cut to length={length}",
-        "left_out_long": "were left out because nothing remained to predict after the cut",
+        CUT: f"were cut to length={length}",
+        ALL_PROMPT: "were left out because nothing remained to predict after the cut",
         EMPTY: f"were left out because they {empty}",
         LACKING_CALLS: "have tool calls that the chat template does not write",
         ODD_ROLES: "have a message of an unknown role, which is not predicted",
