@@ -20,7 +20,7 @@ _MOST_DIFFERENT = 0.001
 class _Loaded(NamedTuple):
     backend: Any
     opening: list[int]
-    closing: list[int]
+    ending: list[int]
 
 
 class Tokenizer:
@@ -73,7 +73,7 @@ class Tokenizer:
     @functools.cached_property
     def ending(self) -> np.ndarray:
         """The tokens that end a document, if the tokenizer has any."""
-        return np.array([] if self.name is None else self._loaded.closing, self.dtype)
+        return np.array([] if self.name is None else self._loaded.ending, self.dtype)
 
     def closing(self, text: str) -> np.ndarray:
         """What ends a document after `text`: the end token or, lacking one, a final newline."""
@@ -150,12 +150,12 @@ class Tokenizer:
             raise ConfigError(f"tokenizer: cannot load {self}: {error}") from None
         bare, marked = (backend.encode("a", add_special_tokens=add).ids for add in (False, True))
         start = next(i for i in range(len(marked) + 1) if marked[i : i + len(bare)] == bare)
-        opening, closing = marked[:start], marked[start + len(bare) :]
+        opening, ending = marked[:start], marked[start + len(bare) :]
         # GPT-2 and its kin name their end token nowhere.
         end = _content(self._json(names.SETTINGS).get("eos_token")) or "<|endoftext|>"
-        if not closing and (token := backend.token_to_id(end)) is not None:
-            closing = [token]
-        return _Loaded(backend, opening, closing)
+        if not ending and (token := backend.token_to_id(end)) is not None:
+            ending = [token]
+        return _Loaded(backend, opening, ending)
 
 
 def limit_threads(count: int) -> None:

@@ -2,8 +2,8 @@
 
 import base64
 import io
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -70,7 +70,14 @@ def encode_array(value: Any) -> dict[str, Any]:
     return {"__npy__": base64.b64encode(file.getvalue()).decode(), "dtype": value.dtype.name}
 
 
-def state_methods(thing: Any) -> tuple[Any, Any] | None:
+class StateMethods(NamedTuple):
+    """The getter and the setter of an object's state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+
+def state_methods(thing: Any) -> StateMethods | None:
     """The functions that take an object's state and put it back, if it has such a pair."""
     pairs = (
         ("state_dict", "load_state_dict"),
@@ -80,8 +87,8 @@ def state_methods(thing: Any) -> tuple[Any, Any] | None:
     for names in pairs:
         take, put = (getattr(thing, name, None) for name in names)
         if callable(take) and callable(put):
-            return take, put
+            return StateMethods(take, put)
     if isinstance(thing, np.random.Generator):
         bits = thing.bit_generator
-        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+        return StateMethods(lambda: bits.state, lambda state: setattr(bits, "state", state))
     return None

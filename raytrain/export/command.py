@@ -129,9 +129,8 @@ def _with_dtype(config: bytes, dtype: str) -> bytes:
 
 def _jax_function(skeleton: Skeleton, weights: Mapping[str, Any], options: _Options) -> bytes:
     def is_cast(x: Any) -> bool:
-        return (
-            bool(jnp.issubdtype(x.dtype, jnp.floating)) and x.dtype.itemsize > 1
-        )  # Not quantised.
+        # Floats of one byte are quantised weights, which keep their type.
+        return bool(jnp.issubdtype(x.dtype, jnp.floating)) and x.dtype.itemsize > 1
 
     def cast(x: Any) -> Any:
         return (

@@ -21,7 +21,7 @@ _PREFIX = "base_model.model."
 _NAMES = {"lora_a": "lora_A", "lora_b": "lora_B"}
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
 _HEAD = "score"
-_OF_TRAINING = ("attention_dropout", "initializer_range", "max_position_embeddings", "router_")
+_TRAINING_ONLY = ("attention_dropout", "initializer_range", "max_position_embeddings", "router_")
 
 
 def adapter_export(
@@ -54,9 +54,9 @@ def adapter_export(
         )
     _warn_of_changed_config(model.config)
     base = _base(model, saved)
-    name, _, revision = (
-        (os.path.abspath(base), "", "") if os.path.isdir(base) else base.partition("@")
-    )
+    name, _, revision = base.partition("@")
+    if os.path.isdir(base):
+        name, revision = os.path.abspath(base), ""
     alpha = round(rank * scaling, 9)
     return tensors, {
         "peft_type": "LORA",
@@ -98,7 +98,9 @@ def _warn_of_changed_config(config: DecoderConfig) -> None:
     if not config.pretrained:
         return
     theirs = DecoderConfig(**pretrained_fields(config.pretrained)).to_hf()
-    ours = {key: value for key, value in config.to_hf().items() if not key.startswith(_OF_TRAINING)}
+    ours = {
+        key: value for key, value in config.to_hf().items() if not key.startswith(_TRAINING_ONLY)
+    }
     if changed := {key: value for key, value in ours.items() if value != theirs.get(key)}:
         logger.warning(
             f"The job changed the pretrained model's config: {json.dumps(changed)}. Load the base "

@@ -69,19 +69,17 @@ def finish(job: Job, receipts: Sequence[Receipt]) -> dict[str, Any]:
     manifest = _manifest(job, receipts)
     if not manifest["train"]["tokens"] + manifest["validation"]["tokens"]:
         raise ConfigError("The inputs are empty, or no record has anything to predict.")
-    # Those of inputs that have changed since, and what a killed worker was writing.
-    stale = [
-        name
-        for name in present.keys() - wanted.keys()
-        if re.fullmatch(SHARD_NAME, name)
-        or name.rpartition("/")[2].startswith(PARTIAL)
-        or (
-            (old := re.fullmatch(rf"{RECEIPTS}/(\d+)\.json", name)) and int(old[1]) >= len(receipts)
-        )
-    ]
+    stale = [name for name in present.keys() - wanted.keys() if _is_leftover(name, len(receipts))]
     in_parallel(lambda name: (folder / name).delete(), stale)
     _write_if_changed(folder / MANIFEST, _as_json(manifest))
     return manifest
+
+
+def _is_leftover(name: str, parts: int) -> bool:
+    """Whether a file that no receipt names is from older inputs, or from a killed worker."""
+    if receipt := re.fullmatch(rf"{RECEIPTS}/(\d+)\.json", name):
+        return int(receipt[1]) >= parts
+    return bool(re.fullmatch(SHARD_NAME, name)) or name.rpartition("/")[2].startswith(PARTIAL)
 
 
 def _manifest(job: Job, receipts: Sequence[Receipt]) -> dict[str, Any]:

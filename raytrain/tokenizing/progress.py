@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from raytrain.errors import RaytrainError
 from raytrain.records.formatting import duration
@@ -14,6 +14,14 @@ from raytrain.tokenizing.receipts import Receipt
 LINE_SECONDS = 5.0
 _WATCHED_PARTS = 32
 _LONG_PART_BYTES = 16 << 20
+
+
+class _Done(NamedTuple):
+    """The finished parts, their bytes, and all the tokens that are written."""
+
+    parts: int
+    size: int
+    tokens: int
 
 
 class Progress:
@@ -50,16 +58,15 @@ class Progress:
             f"{size / max(total, 1):4.0%}  {parts:,} of {len(self._parts):,} parts  "
             f"{records:,} records  {tokens:,} tokens"
         )
-        if written := tokens - self._before[2]:
+        if written := tokens - self._before.tokens:
             line += f"  {written / seconds:,.0f} a second"
-        if self._before[1] < size < total:
-            line += f"  {duration(seconds * (total - size) / (size - self._before[1]))} left"
+        if self._before.size < size < total:
+            line += f"  {duration(seconds * (total - size) / (size - self._before.size))} left"
         return line
 
-    def _done(self) -> tuple[int, int, int]:
-        """The finished parts, their bytes, and all the tokens that are written."""
+    def _done(self) -> _Done:
         sizes = [part.size for part in self._parts if self.receipts[part.number].is_done]
-        return len(sizes), sum(sizes), sum(receipt.tokens for receipt in self.receipts)
+        return _Done(len(sizes), sum(sizes), sum(receipt.tokens for receipt in self.receipts))
 
     def _watch(self) -> None:
         while not self._closed.wait(LINE_SECONDS):

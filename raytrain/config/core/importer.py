@@ -100,15 +100,21 @@ class JobFolder(MetaPathFinder):
             return None
         if spec.origin and spec.origin.endswith(".py"):
             loader = TextLoader(spec.origin, Path(spec.origin).read_bytes())
-            weak = spec.origin in self.jobs or b"def make_config" in loader.source
+            yields_to_library = spec.origin in self.jobs or b"def make_config" in loader.source
             spec = loader.spec(name)
         else:
-            weak = spec.origin is None
-            if weak:  # Python would look for a namespace package's folders on sys.path again.
+            yields_to_library = spec.origin is None
+            if (
+                yields_to_library
+            ):  # Python would look for a namespace package's folders on sys.path again.
                 spec.submodule_search_locations = list(spec.submodule_search_locations or ())
         if path is None:
             # A job called wandb.py, or an output folder called wandb, must not hide the library.
-            if weak and (other := self._elsewhere(name)) and not _same_place(other, spec):
+            if (
+                yields_to_library
+                and (other := self._elsewhere(name))
+                and not _same_place(other, spec)
+            ):
                 return None
             if name not in sys.modules:
                 self.names.add(name)

@@ -25,7 +25,7 @@ MAX_EXPANSION = 200_000
 _REFERENCE = re.compile(r"(\\?)\$\{([^{}]*)\}")
 
 
-class _Cycle(FieldError):
+class _Unresolvable(FieldError):
     """References that go in a circle or pass a limit. Nothing more is built after this."""
 
 
@@ -60,7 +60,7 @@ class Builder:
         for key in list(draft.entries):
             try:
                 entries[key] = self._entry(draft, key, path)
-            except _Cycle:
+            except _Unresolvable:
                 raise
             except FieldError as error:
                 problems.extend(error.problems)
@@ -78,9 +78,11 @@ class Builder:
             return self.built[path]
         if path in self.building:
             chain = [*self.building[self.building.index(path) :], path]
-            raise _Cycle([((), f"References form a cycle: {' -> '.join(map(_dotted, chain))}.")])
+            raise _Unresolvable(
+                [((), f"References form a cycle: {' -> '.join(map(_dotted, chain))}.")]
+            )
         if len(self.building) > MAX_CHAIN:
-            raise _Cycle([(path, f"is more than {MAX_CHAIN} references deep.")])
+            raise _Unresolvable([(path, f"is more than {MAX_CHAIN} references deep.")])
         if isinstance(draft, SectionDraft) and (reason := draft.explain_unknown(key)):
             raise FieldError([(path, reason)])
         self.building.append(path)
@@ -130,7 +132,9 @@ class Builder:
             value = pending.pop()
             self.expanded += len(value) if isinstance(value, str) else 1
             if self.expanded > MAX_EXPANSION:
-                raise _Cycle([((), f"References expand to more than {MAX_EXPANSION:,} items.")])
+                raise _Unresolvable(
+                    [((), f"References expand to more than {MAX_EXPANSION:,} items.")]
+                )
             value = value.kwargs if isinstance(value, Lazy) else value
             if isinstance(value, Mapping | list | tuple):
                 pending.extend(value.values() if isinstance(value, Mapping) else value)
@@ -170,7 +174,7 @@ class Builder:
         if default is inspect.Parameter.empty:
             raise ConfigError(f"${{{reference}}}: there is no '{key}'. {draft.suggest(key)}")
         if derived:
-            with contextlib.suppress(_Cycle):
+            with contextlib.suppress(_Unresolvable):
                 return getattr(self.build(draft, path), key)
         return default
 

@@ -53,7 +53,7 @@ class Tasks:
             reader.close()
 
 
-class Doer(Protocol):
+class TaskRunner(Protocol):
     """`Tasks`, or a child process that holds them."""
 
     def do(self, task: str, *arguments: Any) -> Any: ...
@@ -61,9 +61,12 @@ class Doer(Protocol):
 
 
 class Lanes:
-    """`count` daemon threads, each with a doer that `make` gives it. A hung read blocks no exit."""
+    """`count` threads, each with its own queue of tasks and its own runner from `make`.
 
-    def __init__(self, make: Callable[[], Doer], count: int) -> None:
+    They are daemons, so a read that hangs does not block the exit.
+    """
+
+    def __init__(self, make: Callable[[], TaskRunner], count: int) -> None:
         self.count, self._is_closed = count, False
         self._queues: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in range(count)]
         for todo in self._queues:
@@ -71,7 +74,9 @@ class Lanes:
             threading.Thread(target=self._work, args=(make, todo), name=name, daemon=True).start()
 
     def submit(self, lane: int, *task: Any) -> Future:
-        self._queues[lane % self.count].put((task, outcome := Future()))  # type: ignore[var-annotated]
+        """Queue a task, as the name of a method of `Tasks` and its arguments."""
+        outcome: Future = Future()
+        self._queues[lane % self.count].put((task, outcome))
         return outcome
 
     def close(self) -> None:
@@ -79,17 +84,17 @@ class Lanes:
         for todo in self._queues:
             todo.put(None)
 
-    def _work(self, make: Callable[[], Doer], todo: queue.SimpleQueue) -> None:
-        doer = None
+    def _work(self, make: Callable[[], TaskRunner], todo: queue.SimpleQueue) -> None:
+        runner = None
         while (item := todo.get()) is not None:
             task, outcome = item
             if self._is_closed:
                 outcome.cancel()
                 continue
             try:
-                doer = doer or make()
-                outcome.set_result(doer.do(*task))
+                runner = runner or make()
+                outcome.set_result(runner.do(*task))
             except BaseException as error:
                 outcome.set_exception(error)
-        if doer:
-            doer.close()
+        if runner:
+            runner.close()

@@ -42,32 +42,32 @@ class Epoch:
         self, stream: Stream, shard: int, epoch: int, seed: int, label: str, state: Any = None
     ) -> None:
         self.label, self.offset = f"shard {shard} of {label}", 0
-        self.take_state: Callable[[], Any] | None = None
+        self._get_state: Callable[[], Any] | None = None
         with self._naming("opening"):
             examples = stream._open(shard, epoch, seed, self.label)
             methods = state_methods(examples)
             if methods and is_hugging_face(examples):
-                methods[1](None)  # It would start every later epoch from the state last loaded.
+                methods.set(None)  # It would start every later epoch from the state last loaded.
             if methods and state is not None:
-                methods[1](decode(state[0]))
+                methods.set(decode(state[0]))
             self._iterator = iter(examples)
             if not methods and (methods := state_methods(self._iterator)) and state is not None:
-                methods[1](decode(state[0]))
+                methods.set(decode(state[0]))
         if methods and (not is_hugging_face(examples) or saves_exactly(examples)):
-            self.take_state = methods[0]
+            self._get_state = methods.get
 
     def state(self) -> list[Any] | None:
         """A copy of the iterator's state, in a list. None if the shard must be replayed."""
-        if self.take_state is None or not self.offset:
+        if self._get_state is None or not self.offset:
             return None
         with self._naming("taking the state of"):
-            state = self.take_state()
+            state = self._get_state()
         try:
             return [encode(state)]
         except TypeError as error:
             raise ConfigError(f"The state of {self.label}: {error}") from None
 
-    def skip(self) -> Any:
+    def advance(self) -> Any:
         """The next example as it comes, or `_END`."""
         try:
             example = next(self._iterator, _END)
@@ -83,7 +83,7 @@ class Epoch:
         while len(examples) < count:
             if reading:
                 reading(f"example {self.offset} of {self.label}")
-            if (example := self.skip()) is _END:
+            if (example := self.advance()) is _END:
                 break
             examples.append(collate.copied(example))
         if count and not self.offset:
@@ -190,11 +190,11 @@ class ShardReader:
         return epoch, checksum(epoch.read(at["offset"] - at["anchor"]))
 
     def _replay(self, epoch: Epoch, count: int) -> None:
-        began = signed = reported = time.monotonic()
-        while epoch.offset < count and epoch.skip() is not _END:
-            if (now := time.monotonic()) - signed < SIGN_SECONDS:
+        began = signalled = reported = time.monotonic()
+        while epoch.offset < count and epoch.advance() is not _END:
+            if (now := time.monotonic()) - signalled < SIGN_SECONDS:
                 continue
-            signed, text = now, None
+            signalled, text = now, None
             if now - reported >= REPORT_SECONDS:
                 reported, left = now, (now - began) * (count / epoch.offset - 1)
                 text = (

@@ -79,18 +79,7 @@ def open_shards(
 ) -> list[ForeignShard]:
     shards = [ForeignShard(file, finder, dtype) for file in files]
     remote = [shard for shard in shards if not shard.file.location.is_local]
-    by_suffix = collections.defaultdict(list)
-    alike: dict[ForeignShard, Layout] = {}
-    for shard in remote if len(remote) > FEW_SHARDS else ():
-        suffix = os.path.splitext(shard.file.location.name)[1]
-        by_suffix[suffix * suffix[1:].isalpha()].append(shard)
-    for group in by_suffix.values():
-        # By size too: a header's length may depend on it, and a file that was cut is often least.
-        by_size = sorted(group, key=lambda shard: shard.file.size)
-        sample = [each[n] for each in (group, by_size) for n in spread(len(group), _SAMPLED)]
-        found = in_parallel(lambda shard: shard.layout, dict.fromkeys(sample))
-        if len({layout.form for layout in found}) == 1:
-            alike |= dict.fromkeys(group, found[0])
+    alike = _sampled_layouts(remote) if len(remote) > FEW_SHARDS else {}
     in_parallel(lambda shard: shard.layout, [shard for shard in remote if shard not in alike])
     for shard in shards:
         shard.assume(alike.get(shard) or shard.layout)
@@ -101,3 +90,20 @@ def open_shards(
             f"{unlike[0].dtype}, and is read as that. Leave dtype out."
         )
     return shards
+
+
+def _sampled_layouts(shards: Sequence[ForeignShard]) -> dict[ForeignShard, Layout]:
+    """The layout to assume for each group of shards with one suffix, where a sample agrees."""
+    by_suffix = collections.defaultdict(list)
+    alike: dict[ForeignShard, Layout] = {}
+    for shard in shards:
+        suffix = os.path.splitext(shard.file.location.name)[1]
+        by_suffix[suffix * suffix[1:].isalpha()].append(shard)
+    for group in by_suffix.values():
+        # Also by size: a header's length may depend on it, and truncated files are small.
+        by_size = sorted(group, key=lambda shard: shard.file.size)
+        sample = [each[n] for each in (group, by_size) for n in spread(len(group), _SAMPLED)]
+        found = in_parallel(lambda shard: shard.layout, dict.fromkeys(sample))
+        if len({layout.form for layout in found}) == 1:
+            alike |= dict.fromkeys(group, found[0])
+    return alike
