@@ -54,6 +54,7 @@ def _gcs_client() -> Any:
 
 
 def _turn_off(stack: ExitStack, module: str, name: str) -> None:
+    """Set a flag in one of Ray's modules to False until `stack` is closed."""
     owner = _private(module)
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, False)
@@ -61,7 +62,7 @@ def _turn_off(stack: ExitStack, module: str, name: str) -> None:
 
 @contextmanager
 def settings(*, loopback: bool, private: bool) -> Iterator[None]:
-    """Change what Ray reads from the environment on import, which may be long past."""
+    """A context that overrides settings which Ray read from the environment when imported."""
     with ExitStack() as stack:
         # Even with log_to_driver=False, Ray prints a paragraph for every worker and node that dies.
         quiet = _optional("Ray's own messages are not kept off the console")(_turn_off)

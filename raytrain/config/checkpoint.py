@@ -28,6 +28,7 @@ class ObjectStoreConfig(Section):
 
     @property
     def url(self) -> str:
+        """The bucket as a URL, or the empty text."""
         url = self.bucket if "://" in self.bucket else f"s3://{self.bucket}"
         return tidy_url(url) if self.bucket else ""
 

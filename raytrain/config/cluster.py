@@ -144,6 +144,7 @@ class ClusterConfig(Section):
             accelerators.check_gpu_type(name)
 
     def _take_size_from(self, tpu: accelerators.TpuSlice) -> None:
+        """Derive `hosts` from the TPU slices, and refuse sizes that contradict them."""
         hosts = tpu.hosts * self.slices
         shape = f"{self.slices} {self.accelerator_type} slice(s) of {self.topology}"
         if "hosts" in self.model_fields_set and self.hosts != hosts:
@@ -163,7 +164,7 @@ class ClusterConfig(Section):
 
 
 def requested_accelerator(cluster: ClusterConfig) -> str:
-    """`cluster.accelerator`, unless that is `auto` and the type tells."""
+    """`cluster.accelerator`, with `auto` resolved by `accelerator_type` if that is set."""
     if cluster.accelerator == "auto" and cluster.accelerator_type:
         return "tpu" if accelerators.is_tpu_type(cluster.accelerator_type) else "gpu"
     return cluster.accelerator

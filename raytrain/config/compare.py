@@ -36,6 +36,7 @@ def training_changes(saved: Mapping[str, Any], new: Mapping[str, Any]) -> list[s
 
 
 def _defining(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The parts of a stored config that decide what is learned, by their path."""
     loader = config.get("dataloader_train") or {}
     data = {key: value for key, value in loader.items() if key not in _HOW_TO_READ}
     data["shuffle"] = data.get("shuffle") is not False
@@ -67,6 +68,7 @@ def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
 
 
 def _same_kind(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether both name the same function or class, so that their arguments compare."""
     return all(equivalent(old.get(head), new.get(head)) for head in (*NAME_KEYS, "_summary_"))
 
 
@@ -78,6 +80,7 @@ def _parallel_lists(old: Any, new: Any) -> bool:
 
 
 def _brief(value: Any, other: Any) -> str:
+    """`value` in short. It is quoted if it is text and `other` is not, so that "1" is not 1."""
     if value is _UNSET:
         return "(not set)"
     text = repr(value) if isinstance(value, str) and not isinstance(other, str) else show(value)

@@ -22,6 +22,7 @@ _NEEDING_A_MODEL = (
 
 
 def loop_problems(config: "Config") -> Iterator[Problem]:
+    """Fields that the built-in trainer lacks or a `loop` would ignore, and faults of the loop."""
     if config.loop is None:
         for name in ("model", "dataloader_train"):
             if getattr(config, name) is None:

@@ -44,7 +44,7 @@ def batch_shards(shape: dict[str, int]) -> int:
 
 
 def check_batch(config: "Config", shape: dict[str, int]) -> None:
-    """Every device must get whole rows of every micro-batch."""
+    """Refuse a batch size that does not give every device whole rows of every micro-batch."""
     size, micro_batches = config.batch_size, config.trainer.grad_accum_iter
     shards = batch_shards(shape)
     if size % (unit := shards * micro_batches):

@@ -29,6 +29,8 @@ def is_leaf(value: dict[str, Any]) -> bool:
 
 
 def render(data: dict[str, Any], overridden: Collection[str], use_color: bool) -> str:
+    """The result of `to_dict()` as indented lines, with the `overridden` paths marked."""
+
     def paint(text: str, code: int) -> str:
         return f"\033[{code}m{text}\033[0m" if use_color else text
 

@@ -38,6 +38,7 @@ def sections(cls: type[Section] = Config, path: str = "") -> Iterator[tuple[str,
 
 
 def render() -> str:
+    """The page, in Markdown."""
     places: dict[type[Section], list[str]] = {}
     for path, cls in sections():
         places.setdefault(cls, []).append(path)

@@ -43,6 +43,7 @@ modules: dict[tuple[TaskType, str], ModuleRegistration] = {}
 
 
 def add_config(cls: type, name: str, category: str = "module-config") -> None:
+    """Enter a model's config class in the table, and give it a `__str__` if it has none."""
     _refuse_duplicate(f"The config '{name}'", cls, configs.get((category, name)))
     if "__str__" not in vars(cls):
         cls.__str__ = _describe  # type: ignore[method-assign,assignment]

@@ -57,6 +57,7 @@ def is_grain(source: Any) -> bool:
 
 
 def is_endless(source: Any) -> bool:
+    """Whether an indexed source repeats for ever, as a Grain data set does after `repeat()`."""
     return len(source) >= _ENDLESS
 
 
@@ -82,6 +83,7 @@ def check_source(source: Any, name: str) -> None:
 
 
 def check_length(length: Any, owner: str) -> int:
+    """The tokens in an example, as an int. `owner` names the source in an error."""
     if isinstance(length, bool) or not isinstance(length, int | np.integer) or length < 2:
         raise ConfigError(
             f"{owner}: length is the number of tokens in an example and must be a whole number "

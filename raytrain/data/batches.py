@@ -24,7 +24,7 @@ def batch_sharding(shape: Sequence[int], mesh: Mesh, *, uneven: bool = False) ->
 
 
 class BatchPlacer:
-    """Knows which rows this host's devices hold, whatever its rank or process index."""
+    """Builds global arrays from the rows of a batch that this host's devices hold."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -56,7 +56,7 @@ class BatchPlacer:
 
 
 def fingerprint(batch: PyTree) -> jax.Array:
-    """32 bits that depend on every value and its place. Integer sums are the same on any mesh."""
+    """A 32-bit hash of every value of a batch and its place, which is the same on any mesh."""
     row_sums = jnp.uint32(0)
     for number, leaf in enumerate(jax.tree.leaves(batch)):
         if jnp.issubdtype(leaf.dtype, jnp.inexact):

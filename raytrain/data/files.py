@@ -40,7 +40,7 @@ class DataFile:
         return str(self.location)
 
     def read(self, start: int, end: int) -> bytes:
-        """Exactly these bytes."""
+        """The bytes from `start` to `end`. It is an error if the file no longer has them all."""
         try:
             data = self.location.read_bytes(start, end) if start < end else b""
         except FileNotFoundError:
@@ -55,6 +55,7 @@ class DataFile:
 
 
 def local_file(path: str) -> DataFile:
+    """The `DataFile` of a path on this machine, which must be a regular file."""
     try:
         status = os.stat(path)
     except OSError as error:
@@ -153,6 +154,7 @@ class Finder:
         return self._listed.get(folder.url, False)
 
     def _remember(self, location: Location, method: str) -> list[Location]:
+        """Run an fsspec listing `method`, cache the files that it shows, and return its entries."""
         rows = location.details(method)
         for each, row in rows:
             if row["type"] == "file":
@@ -166,7 +168,7 @@ class Finder:
 
 
 def _without_hidden(top: Location, found: list[Location]) -> list[Location]:
-    """As on a disk, a name that starts with a dot counts only where the path spells the dot out."""
+    """The files that are not hidden below `top`. As on a disk, a path may name a hidden one."""
     return [each for each in found if each.url.count("/.") <= top.url.count("/.")]
 
 
@@ -188,6 +190,7 @@ def python_source_files() -> list[str]:
 
 
 def as_list(paths: Paths, owner: str) -> list[str]:
+    """One path or several, as a list of strings. `owner` names the caller in an error."""
     given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not given or not all(isinstance(path, str | os.PathLike) and path for path in given):
         raise ConfigError(f"{owner}: expected a path or a list of paths, not {paths!r:.80}.")

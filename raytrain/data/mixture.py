@@ -103,6 +103,7 @@ def with_optional_fields(source: Any, data: Any) -> Any:
 
 
 def _shares(sources: Mapping[str, Any], weights: Mapping[str, float]) -> dict[str, float]:
+    """The checked weights, scaled to add up to 1."""
     if not isinstance(weights, Mapping):
         raise ConfigError("Mixture: weights must be a dict with a number for each source's name.")
     for name, weight in weights.items():

@@ -89,6 +89,7 @@ class RecordSource(TokenizedSource):
         return batch
 
     def unpadded_lengths(self, indices: np.ndarray) -> np.ndarray:
+        """The number of tokens in each of these examples that are not padding."""
         if self.recipe.kind == DOCUMENTS:
             return np.full(len(indices), self.length)
         return self._places(indices)[1].sum(axis=1)

@@ -63,6 +63,7 @@ def key_past_header(tokens: np.ndarray, length: int, fraction: float) -> int:
 
 @functools.cache
 def _ratio(fraction: float) -> tuple[int, int]:
+    """The fraction as a numerator and a denominator, called a and b in this module."""
     ratio = Fraction(fraction).limit_denominator(max(10**6, math.ceil(1 / fraction)))
     return ratio.numerator, ratio.denominator
 
@@ -125,6 +126,7 @@ class Division:
         return np.where(beyond < 0, self._starts[files] + within, first_extra + beyond)
 
     def _held(self, counts: np.ndarray) -> np.ndarray:
+        """How many of its first `counts` examples each file holds out."""
         return (counts * self._a + self._offsets) // self._b
 
 
@@ -238,6 +240,7 @@ class Split:
 
 
 def _held_of(total: int, fraction: float) -> int:
+    """How many of `total` examples the original split holds out."""
     return max(1, min(round(total * fraction), total // 2))
 
 

@@ -52,7 +52,7 @@ class TokenizedSource(BatchSource):
         return describe_counts(self.recipe.kind, self.counts, self.length)
 
     def _choose(self, files: list[Location]) -> list[Location]:
-        """Those to read, of the files below a folder."""
+        """Which of the files below a folder to read."""
         return record_files(files)
 
     def _open(
@@ -90,6 +90,7 @@ class TokenizedSource(BatchSource):
         return arrays
 
     def _write_documents(self, writer: Writer, encode: Encode) -> dict[str, int]:
+        """Write the tokens of all files in one row, and where each file ends in it."""
         for file in self._files:
             for document in encode(file):
                 writer.append("tokens", document.tokens)
@@ -100,6 +101,7 @@ class TokenizedSource(BatchSource):
         return [self._digest]
 
     def _cut(self, arrays: dict[str, np.ndarray], split: str | None, fraction: float) -> None:
+        """Cut the tokens that `_write_documents` wrote into the examples of one split."""
         tokens = arrays["tokens"]
         if len(tokens) < self.length:
             others = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""

@@ -35,7 +35,7 @@ class TextFormat(NamedTuple):
 
 
 def formats_of(source: Any) -> list[TextFormat]:
-    """Those of the built-in sources that a source is, mixes or wraps."""
+    """The text formats of the built-in sources that a source is, mixes or wraps."""
     parts = (part.source for part in parts_of(source))
     sources = (each for part in parts for each in (part, *wrapped_sources(part)))
     found = ((getattr(each, "tokenizer", None), getattr(each, "recipe", None)) for each in sources)
@@ -45,7 +45,7 @@ def formats_of(source: Any) -> list[TextFormat]:
 
 
 def formats_in_config(value: Any) -> Iterator[TextFormat]:
-    """Those that a stored config shows: any call with a `tokenizer` counts, a user's own too."""
+    """The text formats in a stored config. Any call with a `tokenizer` counts, even a user's."""
     if isinstance(value, Mapping):
         target, paths = str(value.get("_target_")), value.get("paths")
         first = next(iter(paths), None) if isinstance(paths, list) else paths

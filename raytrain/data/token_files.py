@@ -136,12 +136,15 @@ class TokenSource(BatchSource):
         return where[0].marks(*where[1:], boundaries=self._segments)
 
     def _document_starts(self, tokens: np.ndarray, marks: Marks) -> np.ndarray:
+        """Which tokens start a document: by the shard's index, or else after each end token."""
         if marks.starts_document is not None:
             return marks.starts_document
         assert self.tokenizer
         return np.roll(tokens == self.tokenizer.ending[-1], 1)
 
     def _keys(self, runs: list[int]) -> list[int]:
+        """The `file_key` of each of these runs of shards."""
+
         def key(run: int) -> int:
             ranges = self._ranges(int(self._run_starts[run]), min(self.length, _KEY_TOKENS))
             return file_key(np.concatenate(list(map(_read, ranges))))
@@ -164,6 +167,7 @@ class TokenSource(BatchSource):
     def _open_foreign(
         self, files: list[DataFile], finder: Finder, dtype: np.dtype | None
     ) -> list[list[Shard]]:
+        """Open other tools' shards, each as a run of its own. They may name their tokenizer."""
         shards = open_shards(files, finder, dtype)
         if self.tokenizer is None and (name := shards[0].tokenizer_name()):
             try:

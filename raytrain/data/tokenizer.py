@@ -95,14 +95,14 @@ class Tokenizer:
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
-        """With `special`, special tokens are spelled out, and not left out."""
+        """The text of the tokens. Special ones are left out, unless `special` is true."""
         ids = [int(token) for token in tokens]
         if self.name is None:
             return bytes(ids).decode(errors="replace")
         return self._loaded.backend.decode(ids, skip_special_tokens=not special)
 
     def special_tokens(self) -> dict[str, str]:
-        """Such as `bos_token`, by the names under which chat templates know them."""
+        """The special tokens, by the names that chat templates use, such as `bos_token`."""
         given = self._json(names.SPECIAL_TOKENS) | self._json(names.SETTINGS)
         found = {name: _content(token) for name, token in given.items() if name.endswith("_token")}
         return {name: token for name, token in found.items() if isinstance(token, str)}

@@ -21,7 +21,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 
 
 class TokenizerFiles:
-    """Reads each file once. A pickled copy carries those that were read to other hosts."""
+    """A tokenizer's files, each read once. A pickled copy carries those that were read."""
 
     def __init__(self, name: str, storage_options: Mapping[str, Any] | None = None) -> None:
         self._name, self._options = name, storage_options

@@ -30,6 +30,7 @@ class Windows:
         self.split = Split(total, side, fraction, owner, division)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
+        """The tokens of these examples, as `int32[len(indices), length]`."""
         numbers = self.split.select(indices)
         if not self.split.is_by_file:
             return self._rows[numbers].astype(np.int32)

@@ -83,6 +83,7 @@ class Agreement:
         return key
 
     def _collect(self, outcome: str, merge: Callable[[list[Any]], Any], deadline: Deadline) -> Any:
+        """Send this rank's outcome to rank 0, and return what `merge` makes of all of them."""
         key, client = self._next_key(), coordination_client()
         client.key_value_set(f"{key}/{self.rank}", outcome)
 
@@ -95,6 +96,7 @@ class Agreement:
         return self._announce(key, on_leader, deadline)
 
     def _announce(self, key: str, work: Callable[[], Any], deadline: Deadline) -> Any:
+        """Run `work` on rank 0, and return its result or raise its error on every rank."""
         if self.rank:
             return _unwrap([self._hear(f"{key}/result", 0, deadline)])[0]
         try:
@@ -107,6 +109,7 @@ class Agreement:
         return value
 
     def _hear(self, key: str, rank: int, deadline: Deadline) -> dict[str, Any]:
+        """Wait for the outcome that `rank` publishes under `key`."""
         # The other rank's deadline stands still while it waits for storage.
         allowed = deadline.left + outages.timeout()
         seconds = min(allowed, 1e6) + GRACE_SECONDS * (2 if self.rank else 1)
@@ -130,6 +133,7 @@ def _failure(error: Exception, prefix: str) -> str:
 
 
 def _unwrap(outcomes: list[dict[str, Any]]) -> list[Any]:
+    """The ranks' values. If any failed, raises the error that comes first in `_ERRORS`."""
     for name, kind in _ERRORS.items():
         for outcome in outcomes:
             if outcome.get("error") == name:

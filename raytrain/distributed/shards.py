@@ -26,6 +26,7 @@ def by_path(tree: Any) -> dict[str, Any]:
 
 
 def region_of(index: tuple[slice, ...], shape: Iterable[int]) -> Region:
+    """The region that an index of slices selects in an array of this shape."""
     return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
 
 
@@ -34,10 +35,12 @@ def slices(region: Region) -> tuple[slice, ...]:
 
 
 def whole(shape: Iterable[int]) -> Region:
+    """The region that covers an array of this shape."""
     return tuple((0, size) for size in shape)
 
 
 def extent(region: Region) -> tuple[int, ...]:
+    """The shape of a region."""
     return tuple(stop - start for start, stop in region)
 
 
@@ -97,7 +100,10 @@ def local_blocks(array: jax.Array) -> dict[Region, np.ndarray]:
 
 
 def alias(shard: jax.Array) -> jax.Array:
-    """A new array on the same buffer. Read through one, since an array keeps its host copy."""
+    """A new array on the same device buffer.
+
+    JAX caches the host copy of an array that is read. Reading an alias lets that copy be freed.
+    """
     return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
 
 

@@ -22,7 +22,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def to_jax(leaf: Any, path: str) -> jax.Array:
-    """An array as JAX holds it. JAX would wrap NumPy's 64-bit integers around in silence."""
+    """The leaf as a JAX array. It refuses 64-bit integers that JAX would silently wrap around."""
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
         if not np.array_equal(leaf.astype(dtype), leaf):

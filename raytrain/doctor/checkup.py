@@ -58,6 +58,8 @@ def examine(
 
 
 class _Checkup:
+    """One run of all the checks, on hosts that are already reserved."""
+
     def __init__(self, config: Config, site: Site, examiner: Examiner) -> None:
         self._config, self._site, self._examiner = config, site, examiner
         self._findings, self._seconds = examiner.findings, examiner.seconds

@@ -78,6 +78,7 @@ class Examiner:
         return True
 
     def _cause(self, host: Host | None, check: str, failure: FailedCheck) -> str:
+        """The text that explains a failure. After a crash, it comes from the process's output."""
         if host and failure.kind == "crash" and host in self._with_evidence:
             log = self._log(host, with_devices=check in ("devices", "collective"))
             with self._site.without_devices([host]) as fresh:
@@ -88,4 +89,5 @@ class Examiner:
         return re.sub(r"/\.probe\b[\w./-]*\w", "", failure.cause)
 
     def _log(self, host: Host, with_devices: bool) -> str:
+        """The name under which the output of one of a host's two inspectors is kept."""
         return f"{self._name}-{self.findings.hosts[host]['rank']}{'-devices' * with_devices}"

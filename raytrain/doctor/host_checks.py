@@ -159,7 +159,7 @@ def keep_output(name: str) -> None:
 
 
 def cause_of_death(name: str) -> str:
-    """Why the process that kept its output under this name died."""
+    """Why a process died, judged from the output that `keep_output(name)` kept."""
     output = _log(name).read_bytes()[-_TAIL_BYTES:].decode(errors="replace")
     return vitals.explain_death(output, oom_killed=False)[1]
 

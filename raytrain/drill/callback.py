@@ -8,6 +8,8 @@ from raytrain.callbacks.base import Callback, Context
 
 FINGERPRINT = "drill/batch"
 ARMED, TARGET, INJECTED, LINGER, SHRUNK = "armed", "target", "injected", "linger", "shrunk"
+"""Flag files. The drill arms a fault, the paused worker becomes its target, and the drill says that
+it is injected. `LINGER` slows the steps after it, and `SHRUNK` says that a host is missing."""
 LINGER_SECONDS = 2.0
 
 

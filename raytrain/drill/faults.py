@@ -94,6 +94,7 @@ class DrillRun:
             )
 
     def _await(self, flag: str) -> None:
+        """Wait until the job sets a flag. It is an error if the driver ends first."""
         assert self._driver is not None
         while not (self._flags / flag).exists():
             if self._driver.poll() is not None:
@@ -102,6 +103,7 @@ class DrillRun:
             time.sleep(0.01)
 
     def _finish(self) -> None:
+        """Wait for the driver to end. If it failed, raise with the end of its output."""
         assert self._driver is not None
         if status := self._driver.wait():
             output = self._log.read_text(errors="replace").strip().splitlines()

@@ -37,6 +37,8 @@ RECORD = "raytrain-export.json"
 
 
 class Exported(NamedTuple):
+    """What an export wrote, and from which step."""
+
     folder: Location
     step: int
     files: list[str]
@@ -118,16 +120,19 @@ def _write(reader: StepReader, weights: Weights, output: Output, options: _Optio
 
 
 def _record(reader: StepReader, ema: bool | str) -> dict[str, Any]:
+    """The content of `RECORD`: the run, the step and the average that the weights are from."""
     average = ema if isinstance(ema, str) else next(iter(reader.meta.get("ema") or [None]))
     return {"run": owner(reader.step), "step": reader.meta["step"], "ema": average if ema else None}
 
 
 def _with_dtype(config: bytes, dtype: str) -> bytes:
-    """Version 4 of `transformers` reads `torch_dtype`, and version 5 prefers `dtype`."""
+    """A `config.json` with `dtype` set, under the keys of `transformers` 4 and of 5."""
     return as_json({**json.loads(config), "torch_dtype": dtype, "dtype": dtype})
 
 
 def _jax_function(skeleton: Skeleton, weights: Mapping[str, Any], options: _Options) -> bytes:
+    """The model's forward pass with its weights, serialized by `jax.export`."""
+
     def is_cast(x: Any) -> bool:
         # Floats of one byte are quantised weights, which keep their type.
         return bool(jnp.issubdtype(x.dtype, jnp.floating)) and x.dtype.itemsize > 1

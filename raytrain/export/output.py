@@ -21,7 +21,7 @@ def check_output(output: str | os.PathLike[str]) -> Location:
 
 
 class Output:
-    """Files are written to a local draft. Those for a bucket are uploaded one by one."""
+    """Writes the files of an export to a local draft. For a bucket, it uploads each in turn."""
 
     def __init__(self, folder: Location, draft: Path) -> None:
         self._folder, self._draft = folder, draft
@@ -40,7 +40,7 @@ class Output:
 
 @contextlib.contextmanager
 def open_output(folder: Location) -> Iterator[Output]:
-    """On a disk, the files appear together at the end. After an error, none is left."""
+    """An `Output` for `folder`. On a disk, the files appear at the end. An error leaves none."""
     beside = Path(folder.parent.url) if folder.is_local else local_cache()
     try:
         beside.mkdir(parents=True, exist_ok=True)

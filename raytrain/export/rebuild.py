@@ -57,6 +57,11 @@ def rebuild(
 
 
 def _fitted(weights: Weights, skeleton: Skeleton, seed: int) -> Weights:
+    """The stored weights, checked against the model's paths and shapes.
+
+    Arrays that older releases stored needlessly are dropped, and those that they left out are made
+    anew.
+    """
     known = skeleton.model_paths
     stored = {path: array for path, array in weights.items() if path not in known.once_stored}
     if omitted := known.once_omitted - stored.keys():

@@ -66,7 +66,7 @@ def write_shards(
 def write_file(
     output: Output, name: str, tensors: Sequence[Tensor], dtype: str, metadata: Mapping[str, str]
 ) -> None:
-    """Write one file, with its real arrays in `dtype`."""
+    """Write one file, with its floating-point tensors in `dtype`."""
     # With the widest types first, every tensor is aligned.
     tensors = sorted(tensors, key=lambda tensor: -_file_type(tensor, dtype).itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
@@ -101,7 +101,7 @@ def cast(array: np.ndarray, dtype: Any, name: str) -> np.ndarray:
 
 
 def _file_type(tensor: Tensor, dtype: str) -> np.dtype:
-    """Floats take `dtype`, and integers of less than a byte a whole one."""
+    """The type that a tensor is written in: `dtype` for floats, and at least a byte for ints."""
     if jnp.issubdtype(tensor.dtype, jnp.floating):
         return jnp.dtype(dtype)
     if jnp.issubdtype(tensor.dtype, jnp.integer) and jnp.iinfo(tensor.dtype).bits < 8:

@@ -23,7 +23,7 @@ Weights = Mapping[str, Any]
 
 
 def model_tensors(model: Any, weights: Weights) -> list[Tensor]:
-    """A built-in decoder's, as `transformers` has them. Any other model keeps its own paths."""
+    """The tensors to export: named as in `transformers` for a built-in decoder, else by path."""
     weights = _merged(model, weights)
     if isinstance(model, Decoder):
         names = model.config.traits.tensor_names
@@ -59,6 +59,7 @@ def _merged(model: Any, weights: Weights) -> dict[str, Any]:
 
 
 def _kernel(layer: FrozenLinear, parts: Weights) -> LazyWeight:
+    """A frozen layer's kernel, dequantised and merged with its adapter when it is read."""
     stacked = stacked_shape(layer, parts[layer.part_names[0]])
 
     def read(index: Index) -> np.ndarray:

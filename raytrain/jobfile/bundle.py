@@ -91,6 +91,8 @@ class CodeBundle:
 
 
 class _BundleFinder(MetaPathFinder):
+    """The import hook that serves modules from a `CodeBundle`."""
+
     def __init__(self, bundle: CodeBundle) -> None:
         self.bundle, self.modules = bundle, bundle.modules
 
@@ -127,6 +129,7 @@ def _running_script() -> tuple[dict[str, bytes], list[str]]:
 
 
 def _entries(value: Any) -> Mapping[Any, Any]:
+    """The children of a section, a lazy call or a container, by key."""
     if isinstance(value, Section):
         return value.given()
     if isinstance(value, Lazy):
@@ -168,6 +171,8 @@ def _restore_jitted(function: Any, saved: tuple[Any, dict[str, Any]]) -> None:
 
 
 def _load_code(pickled: bytes, filename: str) -> CodeType:
+    """Unpickle a code object, and put its file name back, in nested functions too."""
+
     def place(code: CodeType) -> CodeType:
         constants = tuple(place(c) if isinstance(c, CodeType) else c for c in code.co_consts)
         return code.replace(co_filename=filename, co_consts=constants)

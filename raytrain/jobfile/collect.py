@@ -164,6 +164,7 @@ class Collector:
         self._put(name, path, read_source(path))
 
     def _put(self, name: str, path: str, content: bytes | None) -> None:
+        """Record a source, and its parents as namespace packages until their own are found."""
         if content is None:
             return
         self.modules[name] = ModuleSource(path, content)

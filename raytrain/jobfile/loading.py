@@ -75,7 +75,7 @@ def _read(file: Path, limit: int = -1) -> bytes:
 
 @contextlib.contextmanager
 def _folder_of(file: Path) -> Iterator[JobFolder]:
-    """Fresh modules for each job. One that another job loads shares that job's."""
+    """Activate the `JobFolder` of a file while it loads. Nested loads share the outer one."""
     outer = _loading.get()
     if file in outer:
         raise ConfigError(f"{file} loads itself.")
@@ -104,6 +104,7 @@ def _read_yaml(file: Path) -> dict:
 
 
 def _run_job(file: Path, folder: JobFolder) -> Config:
+    """Import a Python job, and return what its `make_config()` does."""
     with _user_code(file):
         module = _import_job(file, folder)
     make = getattr(module, "make_config", None)

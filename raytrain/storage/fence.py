@@ -28,6 +28,7 @@ class Fence:
         """Whether checks go on after the context ends, for threads that outlive a lost lease."""
 
     def put_up(self) -> None:
+        """Start checking, in place of any fence that an earlier launch left on these folders."""
         _fences[:] = [f for f in _fences if not (f.stays_up and {*f.folders} & {*self.folders})]
         _fences.append(self)
 
@@ -40,6 +41,7 @@ class Fence:
             _fences.remove(self)
 
     def covers(self, url: str) -> bool:
+        """Whether a path or URL lies in a fenced part of the folders."""
         return any(
             f"{url}/".startswith(f"{folder}/")
             and url[len(folder) + 1 :].partition("/")[0] not in UNFENCED

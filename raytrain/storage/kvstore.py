@@ -37,6 +37,7 @@ _first_use = threading.Lock()
 
 
 def check_scheme(location: Location) -> None:
+    """Refuse a place where TensorStore cannot keep checkpoints."""
     if not location.is_local and location.scheme not in buckets.SCHEMES:
         raise ConfigError(
             f"Checkpoints cannot be kept at {location}. Use a folder, s3:// or gs:// as job.root, "
@@ -122,6 +123,7 @@ def _s3(folder: Location, spec: dict[str, str]) -> dict[str, Any]:
 
 
 def _standard_keys(folder: Location) -> tuple[Any, ...]:
+    """The key, the secret and the token that the standard AWS settings give."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     environment = tuple(sorted(pair for pair in os.environ.items() if "AWS_" in pair[0]))
@@ -136,7 +138,10 @@ def _standard_keys(folder: Location) -> tuple[Any, ...]:
 
 @functools.lru_cache(1)
 def _standard_credentials(environment: tuple[tuple[str, str], ...]) -> Any:
-    """boto's chain, which knows more sources than TensorStore's, and renews what expires."""
+    """Credentials from boto's chain, cached by `environment`.
+
+    It knows more sources than TensorStore's, and renews what expires.
+    """
     import botocore.session
     from botocore.exceptions import NoCredentialsError
 
@@ -147,7 +152,10 @@ def _standard_credentials(environment: tuple[tuple[str, str], ...]) -> Any:
 
 @functools.lru_cache(16)
 def _profile(key: str, secret: str, token: str | None) -> tuple[IO[str], str]:
-    """TensorStore takes keys only from a file. On Linux this one never touches a disk."""
+    """An open AWS credentials file with these keys, and its path.
+
+    TensorStore takes keys only from a file. On Linux this one never touches a disk.
+    """
     file: IO[str]
     if hasattr(os, "memfd_create"):
         file = os.fdopen(os.memfd_create("profile"), "w")
@@ -162,8 +170,9 @@ def _profile(key: str, secret: str, token: str | None) -> tuple[IO[str], str]:
 
 
 def _gcs(folder: Location, spec: dict[str, str]) -> dict[str, Any]:
-    """TensorStore signs in to Google once a process. The first location to ask decides as whom.
+    """TensorStore's spec for a folder in a Google bucket.
 
+    TensorStore signs in to Google once a process, and the first location to ask decides as whom.
     Other identities can still read, over plain HTTP with a token.
     """
     global _google_identity
@@ -193,6 +202,7 @@ def _gcs(folder: Location, spec: dict[str, str]) -> dict[str, Any]:
 
 
 def _sign_in(folder: Location, spec: dict[str, Any], file: str) -> None:
+    """Have TensorStore load the credentials in `file`, which it does at its first request."""
     import tensorstore as ts
 
     variable = "GOOGLE_APPLICATION_CREDENTIALS"

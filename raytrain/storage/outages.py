@@ -40,6 +40,8 @@ _thread = _ThreadState()
 
 @dataclass(eq=False)
 class _Operation:
+    """A storage operation that is under way."""
+
     reason: str
     """What to tell the user if it is slow."""
     began: float | None
@@ -113,6 +115,7 @@ class OutagePolicy:
             self._report(None)
 
     def _longest_wait(self, now: float) -> str | None:
+        """The reason of the operation that has waited longest, or None if none is waiting."""
         ages = [(now - op.began, op.reason) for op in self._operations.copy() if op.began]
         waits = [w for w in ages if NOTICE_SECONDS <= w[0] < self.timeout + LAST_TRY_SECONDS]
         return without_secrets(max(waits)[1]) if waits else None

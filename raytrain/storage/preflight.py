@@ -31,6 +31,7 @@ def write_probe(locations: Iterable[Location]) -> str:
 
 
 def check_probe(locations: Iterable[Location], token: str, rank: int) -> None:
+    """On a host, read the driver's token in each location, and write beside it."""
     host = f"Rank {rank} on {socket.gethostname()}"
     for location in locations:
         folder = probe_folder(location, token)

@@ -85,6 +85,7 @@ def tokenize(job: Job, inputs: Sequence[DataFile], run: Runner, say: Say) -> dic
 
 
 def describe(folder: Location, manifest: Mapping[str, Any]) -> str:
+    """The summary of a finished folder, for the console."""
     lines = [f"{folder} is finished. Its tokens are {manifest['dtype']}."]
     for name in SIDES if manifest["validation_fraction"] else SIDES[:1]:
         side = manifest[name]

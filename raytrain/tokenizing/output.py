@@ -137,7 +137,7 @@ def _check_same_corpus(
 
 
 def _write_if_changed(file: Location, content: bytes) -> None:
-    """A run may be reading a finished folder."""
+    """Write a file unless it has this content already. A run may be reading the folder."""
     if not file.exists() or file.read_bytes() != content:
         file.write_bytes(content)
 

@@ -24,7 +24,7 @@ _FILE_COST = 16 << 10
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What every part is done with."""
+    """The settings of one `raytrain tokenize`, which every worker gets."""
 
     folder: Location
     tokenizer: Tokenizer
@@ -75,6 +75,7 @@ def digest(value: Mapping[str, Any] | Sequence[Any]) -> str:
 
 
 def make_parts(files: Sequence[DataFile], options: ReadOptions) -> list[Part]:
+    """Group small files and divide large ones, into parts of about equal size."""
     # A power of two, so that mending a file rarely changes it.
     share = 1 << (sum(file.size + _FILE_COST for file in files) // _WANTED_PARTS).bit_length()
     wanted = min(max(share, _SMALLEST_PART), _LARGEST_PART)

@@ -14,6 +14,8 @@ RECEIPTS = "receipts"
 
 @dataclasses.dataclass
 class Receipt:
+    """The progress of one part. `key` is `Part.key`, so changed inputs void it."""
+
     key: str
     is_done: bool = False
     texts: int = 0

@@ -17,7 +17,7 @@ from raytrain.tokenizing.receipts import Receipt
 
 
 class Worker:
-    """Made once in each process, which then does any number of parts."""
+    """Tokenizes parts. It is made once in each process, and does any number of them."""
 
     def __init__(self, job: Job, threads: int | None = None) -> None:
         if threads and job.tokenizer.name:
@@ -30,7 +30,7 @@ class Worker:
         self._job, self._reader = job, TextReader(job.recipe, job.options, job.tokenizer)
 
     def __call__(self, part: Part) -> Receipt:
-        """Go on from the part's receipt."""
+        """Tokenize what the part's stored receipt does not cover yet, and return the new one."""
         job, receipt = self._job, Receipt.load(self._job, part)
         if receipt.is_done:
             return receipt
@@ -55,6 +55,7 @@ class Worker:
     def _write(
         self, part: Part, shards: dict[str, "_ShardBuffer"], encoder: Encoder, receipt: Receipt
     ) -> None:
+        """Write the buffered shards and empty the buffers, and then store the receipt."""
         for side, shard in list(shards.items()):
             if shard.count:
                 name = shard_name(side, part.number, receipt.rounds)
@@ -77,6 +78,8 @@ class Worker:
 
 
 class _ShardBuffer:
+    """The tokens and flags of a shard that has not been written yet."""
+
     def __init__(self) -> None:
         self.count = 0
         self._tokens: list[np.ndarray] = []
@@ -104,7 +107,7 @@ class _ShardBuffer:
 
 
 def _holding_out(texts: Iterable[Text], fraction: float) -> Iterator[Text]:
-    """A document's side follows from its text alone, so its copies are on the same side."""
+    """Mark about `fraction` of the documents as held out, by hash, so that copies agree."""
     is_held_out, below = False, fraction * 2**64
     for text in texts:
         if text.is_first:

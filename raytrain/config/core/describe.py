@@ -25,7 +25,7 @@ _OBJECT_DEPTH = 4
 
 
 class Described:
-    """A part of a config that says itself how it is stored, as sections and lazy calls do."""
+    """A part of a config that has its own JSON form, as sections and lazy calls do."""
 
     __slots__ = ()
 
@@ -103,12 +103,14 @@ def _named(value: Any, depth: int) -> dict[str, Any]:
 
 
 def describe_target(target: Any, depth: int) -> Any:
+    """What a call calls, as JSON data: its name, or a description if it has none."""
     if isinstance(target, str) or hasattr(target, "__name__"):
         return name_of(target)
     return describe(target, "", depth)
 
 
 def _summary(what: str, content: Any) -> dict[str, str]:
+    """A stand-in for a value that is too large to store: what it is, and its hash."""
     return {"_summary_": f"{what}, sha256 {hashlib.sha256(content).hexdigest()[:16]}"}
 
 
@@ -127,6 +129,7 @@ def _array(value: Any, depth: int) -> Any:
 
 
 def _instance(value: Any, name: str, depth: int) -> dict[str, Any]:
+    """An object of an unknown class as JSON data: its class, and its fields or its `repr`."""
     kind = name_of(type(value))
     if depth >= _OBJECT_DEPTH:
         return {"_instance_": kind}

@@ -87,6 +87,7 @@ class BaseSection(pydantic.BaseModel, Described):
 
     @classmethod
     def _problems(cls, error: pydantic.ValidationError, fields: Any) -> Iterator[Problem]:
+        """pydantic's errors as `Problem`s."""
         for item in error.errors(include_url=False):
             path = _given_path(item["loc"], fields)
             cause = item.get("ctx", {}).get("error")
@@ -186,6 +187,7 @@ def _given_path(location: Sequence[Any], value: Any) -> tuple[Any, ...]:
 
 
 def _expectation(message: str, value: Any, path: tuple[Any, ...]) -> str:
+    """pydantic's message in raytrain's wording, with the given value unless it may be secret."""
     message = message.replace("Input should", "must").split(", unable to parse")[0]
     if isinstance(value, Mapping) or (path and is_secret(str(path[-1]))):
         return f"{message}."

@@ -121,6 +121,7 @@ class JobFolder(MetaPathFinder):
         return spec
 
     def _elsewhere(self, name: str) -> ModuleSpec | None:
+        """The module that `import name` would find without this folder."""
         finders = [finder for finder in sys.meta_path if finder is not self]
         return next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
 

@@ -47,6 +47,8 @@ class Lazy(Described):
         return self._call(extra, {"rngs": extra["rngs"]} if "rngs" in extra else {})
 
     def _call(self, extra: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
+        """Call the target with `extra`. Nested calls get those of `shared` that they lack."""
+
         def inner(value: Any) -> Any:
             if not isinstance(value, Lazy) or not self.kwargs.get("_recursive_", True):
                 return value

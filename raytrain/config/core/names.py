@@ -59,6 +59,7 @@ def _respelled(name: str) -> str:
 
 
 def _library_name(target: Any, module: str, name: str) -> str:
+    """The stored name of something in raytrain, JAX, Flax or Optax: public where it has one."""
     if home := _public_home(target, module, name):
         return f"{home}.{name}"
     # The target may be a member, a closure, a wrapper, or the copy that pickling gave a worker.
@@ -150,6 +151,7 @@ def _public_paths(parts: list[str]) -> Iterator[list[str]]:
 
 
 def _follow(name: str, parts: list[str]) -> Any:
+    """Look up the `parts` of a dotted name, importing modules on the way. Errors quote `name`."""
     first, *rest = parts
     found = _import(first)
     if found is None:
@@ -169,6 +171,7 @@ def _follow(name: str, parts: list[str]) -> Any:
 
 
 def _import(module: str) -> Any:
+    """The module, or None if it does not exist. One that fails to import is an error."""
     try:
         return importlib.import_module(module)
     except ConfigError:

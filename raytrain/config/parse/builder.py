@@ -55,6 +55,7 @@ class Builder:
         self.expanded = 0
 
     def build(self, draft: Draft, path: Path = ()) -> Any:
+        """The finished value of the draft at `path`. One error lists all its invalid entries."""
         entries = {}
         problems: list[Problem] = []
         for key in list(draft.entries):
@@ -73,6 +74,7 @@ class Builder:
                 raise error.under(*path) from None
 
     def _entry(self, draft: Draft, key: Any, parent: Path) -> Any:
+        """The finished value of one entry, built once however many references it has."""
         path = (*parent, key)
         if path in self.built:
             return self.built[path]
@@ -106,6 +108,7 @@ class Builder:
         return parse(value, kind) if isinstance(value, Text) else value
 
     def _interpolate(self, value: Text, kind: Any) -> Any:
+        """Resolve the `${a.b}` in a text. One that is a single reference may give any value."""
         if "${" in _REFERENCE.sub("", value.text):
             raise ConfigError(f"{value.text!r} has a '${{' that is not closed. Write ${{a.b}}.")
         whole = _REFERENCE.fullmatch(value.text.strip())
@@ -126,6 +129,7 @@ class Builder:
         return Text(_REFERENCE.sub(substitute, value.text), value.quoted, value.commas)
 
     def _lookup(self, reference: str) -> Any:
+        """The value of a reference, whose size is counted against `MAX_EXPANSION`."""
         found = self._follow(reference)
         pending = [found]
         while pending:

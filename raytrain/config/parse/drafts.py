@@ -34,6 +34,7 @@ class Draft:
         return Like(example) if kind is Any and example is not None else kind
 
     def example(self, key: Any) -> Any:
+        """The value that an entry had before the overrides, as a hint of its type, or None."""
         value = self.before.get(key)
         if not isinstance(value, Text):
             return value
@@ -64,6 +65,8 @@ class Draft:
 
 
 class SequenceDraft(Draft):
+    """A list or a tuple, with its positions as keys."""
+
     def __init__(self, items: Any, kind: Any) -> None:
         super().__init__(dict(enumerate(items)), kind)
         self.as_list = isinstance(items, list | FrozenList)
@@ -85,6 +88,8 @@ class SequenceDraft(Draft):
 
 
 class SectionDraft(Draft):
+    """A config section, with the fields that were set."""
+
     def __init__(self, cls: type[BaseSection], entries: Mapping[Any, Any], kind: Any) -> None:
         super().__init__({str(key): value for key, value in entries.items()}, kind)
         self.cls = cls
@@ -158,6 +163,8 @@ class CallDraft(Draft):
 
 
 class DataclassDraft(CallDraft):
+    """An instance of a dataclass, which is constructed again from its edited fields."""
+
     def __init__(self, instance: Any) -> None:
         names = [field.name for field in dataclasses.fields(instance) if field.init]
         super().__init__(type(instance), {name: getattr(instance, name) for name in names})
@@ -196,6 +203,7 @@ def open_value(value: Any, kind: Any, *, editing: bool = False) -> Any:
 
 
 def _open_text(value: Text | str, kind: Any) -> Any:
+    """The draft that a scalar stands for, such as an optimizer by name, or else the scalar."""
     text = (value if isinstance(value, str) else value.text).strip()
     typed = isinstance(value, Text)
     if typed and ("${" in text or text.lower() in ("none", "null", "~")):
@@ -230,6 +238,7 @@ def _split(value: Text, kind: Any) -> Any:
 
 
 def _wanted_sequence(kind: Any) -> type | None:
+    """`list` or `tuple` if a place of this type holds a sequence, else None."""
     if isinstance(kind, Like):
         if isinstance(kind.example, list | tuple):
             return list if isinstance(kind.example, list | FrozenList) else tuple
@@ -238,6 +247,7 @@ def _wanted_sequence(kind: Any) -> type | None:
 
 
 def _open_mapping(entries: dict[Any, Any], kind: Any) -> Any:
+    """The draft of a mapping: a call, a section or a dict, by its keys and by `kind`."""
     if summary := next((key for key in ("_summary_", "_instance_") if key in entries), None):
         raise ConfigError(f"only a summary of this value was kept: {entries[summary]}.")
     if "_object_" in entries:
@@ -269,6 +279,7 @@ def _open_mapping(entries: dict[Any, Any], kind: Any) -> Any:
 
 
 def _holds_named_sections(entries: Mapping[Any, Any], kind: Any) -> bool:
+    """Whether a mapping is several sections by name, and not the fields of one."""
     sections = [option for option in members(kind) if member(option, BaseSection)]
     fields = {name for cls in sections for name in (*cls.model_fields, *cls.refused_fields)}
     return all(
@@ -278,6 +289,7 @@ def _holds_named_sections(entries: Mapping[Any, Any], kind: Any) -> bool:
 
 
 def _word(entries: dict[Any, Any], key: str) -> str:
+    """Remove the entry `key`, which must be a scalar, and return its text."""
     value = entries.pop(key)
     if not isinstance(value, Text | str | bool):
         raise ConfigError(f"`{key}` must be a single word.")

@@ -36,15 +36,18 @@ def marker(kind: Any, cls: type) -> Any:
 
 
 def mapping_member(kind: Any) -> Any:
+    """The alternative of a type that is a mapping, or None."""
     return member(kind, dict, collections.abc.Mapping)
 
 
 def sequence_member(kind: Any) -> Any:
+    """The alternative of a type that is a sequence or a set, or None."""
     options = (option for option in members(kind) if not mapping_member(option))
     return next((option for option in options if member(option, *_SEQUENCES)), None)
 
 
 def wants_callable(kind: Any) -> bool:
+    """Whether a type admits a function or a class."""
     origins = [typing.get_origin(option) or option for option in members(kind)]
     protocols = [o for o in origins if typing.Protocol in getattr(o, "__bases__", ())]
     return (

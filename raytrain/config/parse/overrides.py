@@ -24,6 +24,8 @@ _FORMS = "Write a.b=value, +a.b=value to add an entry, or ~a.b to remove one."
 
 
 class Override(NamedTuple):
+    """One parsed override. `sign` is "+" to add an entry, "~" to remove one, or empty."""
+
     sign: str
     keys: tuple[str, ...]
     text: str
@@ -55,6 +57,7 @@ def apply_overrides(cls: type[S], base: Any, arguments: Iterable[str]) -> tuple[
 
 
 def _apply(draft: Draft, override: Override, depth: int) -> None:
+    """Apply an override to the draft that its first `depth` keys lead to."""
     path, rest = override.keys[: depth + 1], override.keys[depth + 1 :]
     key = find_key(draft.entries, path[-1])
     with at(path):

@@ -90,6 +90,7 @@ def guess(value: Text) -> Any:
 
 
 def _parse_like(value: Text, example: Any) -> Any:
+    """Parse text for a place with no annotation, by the type of a value that it once held."""
     guessed = guess(value)
     numeric = type(example) in (int, float) and _number(value.text.strip()) is not None
     if guessed is None or (value.quoted and not numeric):
@@ -116,6 +117,7 @@ def _number(word: str) -> int | float | None:
 
 
 def _whole(word: str) -> bool:
+    """Whether the text is a whole number, in any notation, such as `1e3`."""
     if not _NUMBER.fullmatch(word) or _number(word) is None:
         return False
     number = decimal.Decimal(word)

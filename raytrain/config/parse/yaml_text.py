@@ -27,6 +27,8 @@ _OPEN, _CLOSE = "\ue000", "\ue001"
 
 
 class _Value(NamedTuple):
+    """A parsed node, with the number of values and of levels in it, aliases expanded."""
+
     data: Any
     size: int
     height: int
@@ -146,6 +148,7 @@ def _scalar(event: yaml.ScalarEvent) -> Text:
 
 
 def _mapping(items: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A dict from alternating keys and values, each with its event. It applies `<<` merges."""
     merged: dict[Any, Any] = {}
     own: dict[Any, Any] = {}
     for (event, key), (_, value) in zip(items[::2], items[1::2], strict=True):

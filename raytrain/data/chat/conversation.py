@@ -31,7 +31,10 @@ class Conversation(NamedTuple):
 
 
 def read_conversation(record: Mapping[str, Any], fields: Sequence[str]) -> Conversation:
-    """`fields` is the field of the messages, or those of a prompt's and a completion's."""
+    """The conversation in a record.
+
+    `fields` is the one field with the messages, or the fields of a prompt and its completion.
+    """
     values = [record[field] for field in fields]
     if len(values) == 2 and all(isinstance(v, str) and not _MESSAGES.match(v) for v in values):
         values = [
@@ -52,7 +55,7 @@ def read_conversation(record: Mapping[str, Any], fields: Sequence[str]) -> Conve
 
 
 def _parsed(value: Any, name: str, kind: type) -> Any:
-    """A table's cell often holds nested data as JSON text."""
+    """The field `name` as a `kind`. Text is parsed as JSON, as tables often store nested data."""
     if isinstance(value, str):
         try:
             value = json.loads(value, strict=False)
@@ -68,6 +71,7 @@ def _messages(value: Any, field: str) -> list[Message]:
 
 
 def _message(given: Any, number: int) -> Message:
+    """A checked message with `role` and `content`, from either form. `number` is for errors."""
     message = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
     if not isinstance(role := message.get("role", message.get("from")), str) or not role.strip():
         raise ConfigError(

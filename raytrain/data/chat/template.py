@@ -51,7 +51,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts the keys and escapes HTML, and models are trained on neither."""
+    """The `tojson` filter as `transformers` has it. Jinja's own sorts keys and escapes HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -103,7 +103,11 @@ class ChatTemplate:
         prompt: bool = False,
         mark: bool = False,
     ) -> str:
-        """With `prompt`, the text ends where the assistant would begin."""
+        """The conversation as text.
+
+        With `prompt`, it ends where the assistant would begin. With `mark`, each `{% generation %}`
+        block is enclosed in `OPEN` and `CLOSE`.
+        """
         given = {"messages": messages, "add_generation_prompt": prompt, _MARK: mark}
         try:
             return self._template.render({**self._variables, **variables, **given})

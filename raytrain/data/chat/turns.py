@@ -28,6 +28,8 @@ _ADVICE = "Give a chat_template that puts {% generation %} blocks around the ass
 
 
 class TurnFinder:
+    """Renders conversations with one template, and finds the assistant's turns in the text."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 
@@ -54,6 +56,7 @@ class TurnFinder:
     def _span(
         self, text: str, messages: list[Message], turn: int, variables: Mapping[str, Any]
     ) -> tuple[int, int]:
+        """The start and the end in `text` of the assistant's message number `turn`."""
         render = functools.partial(self._template.render, variables=variables)
         if turn:
             prompt = render(messages[:turn], prompt=True)
@@ -115,6 +118,7 @@ class TurnFinder:
         return _any_of([controls[0] for controls in after if controls])
 
     def _controls_after_probe(self, messages: list[Message]) -> list[str]:
+        """The control tokens that the template writes after the sample answer in `messages`."""
         with contextlib.suppress(ConfigError):
             before, _, after = self._template.render(messages, {}).rpartition(_PROBE)
             return _CONTROL.findall(after) if before else []
@@ -144,10 +148,12 @@ def _end_of_prompt(text: str, prompt: str, earlier: str) -> int | None:
 
 
 def common_start(first: str, second: str) -> str:
+    """The longest common prefix of two texts."""
     return os.path.commonprefix([first, second])  # noqa: RUF071  These are no paths.
 
 
 def _unmark(marked: str) -> tuple[str, Spans]:
+    """The text without its `OPEN` and `CLOSE` marks, and the spans that they enclosed."""
     text, *blocks = marked.split(OPEN)
     spans = []
     for block in blocks:

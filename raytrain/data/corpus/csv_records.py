@@ -1,4 +1,4 @@
-"""Records from CSV and TSV files. Python's reader notices a quote that is never closed."""
+"""Records from CSV and TSV files. Python's reader is used, since it notices an unclosed quote."""
 
 import csv
 import re
@@ -15,7 +15,7 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')
 
 
 def read_csv(file: DataFile, options: ReadOptions) -> Iterator[Record]:
-    """The first row names the columns. Its most frequent separator is that of the file."""
+    """A record for each row after the header. The separator is the most frequent in the header."""
     limit = options.max_record_size
     csv.field_size_limit(max(csv.field_size_limit(), limit))
     with open_text(file, options.encoding) as text:
@@ -62,7 +62,10 @@ def read_csv(file: DataFile, options: ReadOptions) -> Iterator[Record]:
 
 
 def _refuse_merged_rows(row: list[str], place: Place) -> None:
-    """Many TSV files have no quoting. There, a text that opens a quotation swallows later rows."""
+    """Refuse a TSV row that looks like several rows.
+
+    Many TSV files have no quoting. There, a text that opens a quotation swallows later rows.
+    """
     lines = "\t".join(row).split("\n")
     if len(row) > 1 < len(lines) and all(line.count("\t") == len(row) - 1 for line in lines):
         raise ConfigError(

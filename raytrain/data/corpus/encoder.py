@@ -22,13 +22,16 @@ RETOKENIZED = "retokenized"
 
 
 class Encoded(NamedTuple):
+    """A text with its tokens."""
+
     text: Text
     tokens: np.ndarray
     predicted: np.ndarray | None
-    """Of a pair or a conversation, a flag for each token."""
+    """The loss mask of a pair or a conversation. None for a document."""
 
 
 def in_batches(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    """The texts in lists that are large enough to tokenize in parallel."""
     batch, size = [], 0
     for text in texts:
         batch.append(text)
@@ -50,7 +53,7 @@ class Encoder:
         self.counts: collections.Counter[str] = collections.Counter()
 
     def encode(self, texts: Sequence[Text]) -> Iterator[Encoded]:
-        """A text with nothing to predict is counted and left out."""
+        """Tokenize the texts. One with nothing to predict is counted and left out."""
         given = [t.text if t.is_first else self._context + t.text for t in texts]
         for text, tokens in zip(texts, self._tokenizer.encode_batch(given), strict=True):
             self.counts["records"] += text.is_first
@@ -83,7 +86,7 @@ class Encoder:
         return Encoded(text, tokens, predicted) if predicted.any() else None
 
     def _chat(self, text: Text, tokens: np.ndarray) -> Encoded | None:
-        """A template writes the special tokens itself."""
+        """Mask a rendered conversation. It gets no special tokens: its template wrote them."""
         assert self._kind == CHAT
         predicted = np.zeros(len(tokens), bool)
         places = sorted({place for span in text.predicted for place in span})
@@ -96,7 +99,7 @@ class Encoder:
         return Encoded(text, tokens, predicted) if predicted.any() else None
 
     def _enclosed(self, text: Text, tokens: np.ndarray, last: str) -> tuple[np.ndarray, int]:
-        """With the start and end tokens that the text lacks, and the number put before it."""
+        """The tokens with any start and end tokens that they lack, and how many were put first."""
         parts, opening = [tokens], self._opening
         if text.is_first and opening:
             if tokens[: len(opening)].tolist() == opening:
@@ -125,6 +128,7 @@ class Encoder:
         return [self._boundary(self._tokenizer.encode(text[:place]), tokens) for place in places]
 
     def _boundary(self, prefix: np.ndarray, tokens: np.ndarray) -> tuple[int, int]:
+        """`_boundaries` for one place, from the tokens of the text before it."""
         if (shared := _common_length(prefix, tokens)) == len(prefix):
             return shared, shared
         start = max(shared - 4, 0)  # Far enough back to be outside the character that was cut.

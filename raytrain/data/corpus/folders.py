@@ -31,11 +31,15 @@ def record_files(files: list[Location]) -> list[Location]:
 
 
 def has_tables(files: list[Location]) -> bool:
+    """Whether any of the files is named as a Parquet or Arrow file."""
     return any(TABLE_NAME.search(file.name) for file in files)
 
 
 def _as_saved(state: Location, files: list[Location]) -> list[Location]:
-    """`save_to_disk` lists its tables. Others beside them are left from an earlier save."""
+    """The files without the Arrow tables that `save_to_disk`'s `state` does not list.
+
+    Those are left from an earlier save.
+    """
     try:
         listed = {state.parent / each["filename"] for each in state.read_json()["_data_files"]}
     except (ValueError, KeyError, TypeError):  # Not the file that `save_to_disk` writes.
@@ -47,7 +51,10 @@ def _as_saved(state: Location, files: list[Location]) -> list[Location]:
 
 
 def _warn_of_splits(files: list[Location]) -> None:
-    """A data set on the Hub, or a saved `DatasetDict`, has all its splits in one folder."""
+    """Warn if the files hold both a training split and another.
+
+    A data set on the Hub, or a saved `DatasetDict`, has all its splits in one folder.
+    """
     by_split = {
         found[0].lower(): file
         for file in reversed(files)

@@ -22,7 +22,7 @@ _LONGEST_WORD = 16
 
 
 def read_lines(file: DataFile, options: ReadOptions, span: Span | None = None) -> Iterator[Record]:
-    """With a `span` of bytes, the lines that begin in it."""
+    """The records of a JSON Lines file. With a `span` of bytes, only lines that begin in it."""
     if span:
         span = (_line_start(file, span[0], options), _line_start(file, span[1], options))
     skipped, limit = span and (0, span[0]), options.max_record_size
@@ -56,6 +56,7 @@ def _line_start(file: DataFile, offset: int, options: ReadOptions) -> int:
 
 
 def read_array(file: DataFile, options: ReadOptions) -> Iterator[Record]:
+    """The records of a file that is one JSON array, without holding all of it in memory."""
     with open_text(file, options.encoding) as text:
         window = _Window(file, text, options)
         window.take("[")
@@ -83,7 +84,7 @@ class _Window:
                 return self._held[self._at : self._at + 1]
 
     def take(self, allowed: str) -> str:
-        """Pass one of these characters or, given none, the end."""
+        """Consume and return one of these characters. Given none, expect the end of the text."""
         if (found := self.peek()) not in ([*allowed] or [""]):
             problem = f"'{found}' is unexpected" if found else "the file is cut short"
             raise ConfigError(f"{self._place()}, is not valid JSON ({problem}). {_FORM}")
@@ -91,6 +92,7 @@ class _Window:
         return found
 
     def value(self) -> tuple[Place, Any]:
+        """Consume the next JSON value, and return it with its place."""
         self.peek()
         place, limit = self._place(), self._options.max_record_size
         while True:

@@ -14,6 +14,8 @@ MAX_RECORD_SIZE = 64 << 20
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How to read the files of a corpus. None means to tell from each file."""
+
     format: str | None = None
     encoding: str | None = None
     max_record_size: int = MAX_RECORD_SIZE

@@ -52,6 +52,7 @@ def read_parquet(
 
 
 def row_group_sizes(file: DataFile) -> list[int]:
+    """The uncompressed bytes of each row group of a Parquet file."""
     with _random_access(file, "Parquet", mapped=False) as source:
         meta = pq.read_metadata(source)
     return [meta.row_group(number).total_byte_size for number in range(meta.num_row_groups)]
@@ -78,6 +79,7 @@ def read_arrow(file: DataFile, options: ReadOptions, columns: Columns) -> Iterat
 
 @contextlib.contextmanager
 def _random_access(file: DataFile, format: str, *, mapped: bool) -> Iterator[Any]:
+    """The file as a seekable PyArrow source. A compressed one is first unpacked to disk."""
     with contextlib.ExitStack() as stack:
         source: Any = stack.enter_context(open_stored(file))
         if decompressor(source.peek(10)):
@@ -109,6 +111,7 @@ def _present(columns: Columns, schema: pa.Schema) -> list[str]:
 def _rows(
     file: DataFile, batch: pa.RecordBatch, before: int, options: ReadOptions
 ) -> Iterator[Record]:
+    """The records of a batch, which has `before` rows ahead of it in the file."""
     if batch.nbytes > options.max_record_size:
         plain = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch]
         for row in range(len(batch)):

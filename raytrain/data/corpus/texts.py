@@ -30,7 +30,7 @@ class Text(NamedTuple):
     is_first: bool = True
     is_last: bool = True
     oddities: Sequence[str] = ()
-    """Names under which it is counted, so that the user hears of it."""
+    """What is unusual about it, such as `ODD_ROLES`. Each is counted, and reported to the user."""
     is_held_out: bool = False
 
 
@@ -61,7 +61,7 @@ class TextReader:
                 yield self._chat(record, place)
 
     def check(self) -> None:
-        """Raise now what the first conversation would raise of the template itself."""
+        """Raise now if the chat template is missing or does not compile."""
         if self._recipe.kind == CHAT:
             _ = self._finders
 
@@ -123,7 +123,7 @@ def _string(record: Mapping[str, Any], name: str, place: Place) -> str:
 
 
 def _encodable(text: str) -> str:
-    """Scraped JSON often has half of an escaped emoji, which has no UTF-8 form."""
+    """The text with lone surrogates replaced. Scraped JSON often has half an escaped emoji."""
     if not text.isascii():
         try:
             text.encode()

@@ -37,7 +37,7 @@ class LoaderCrashed(RuntimeError):
 
 
 class Child:
-    """The parent's end. The child lives as long as the thread that made this, and no longer."""
+    """The parent's handle on a loader process, which lives as long as the thread that made it."""
 
     def __init__(self, code: bytes, opener: bytes, progress: Progress) -> None:
         """`code` is a pickled `CodeBundle`, and `opener` a pickled maker of the source."""
@@ -56,6 +56,7 @@ class Child:
         self._unsent = [(code, opener, outages.timeout())]
 
     def do(self, task: str, *arguments: Any) -> Any:
+        """Run `Tasks.do` in the child, and pass on its progress and warnings meanwhile."""
         try:
             while self._unsent:
                 self._connection.send(self._unsent.pop())
@@ -146,6 +147,7 @@ def _do_tasks(
     send: Callable[[str, Any], None],
     show: Callable[[str], None],
 ) -> None:
+    """Answer tasks until the pipe closes. `show` notes what is under way, for a crash report."""
     tasks = None
     while True:
         task = connection.recv()

@@ -22,7 +22,11 @@ class _Signature(NamedTuple):
 def read(
     source: Any, indices: np.ndarray, label: str, reading: Callable[[str], None] | None = None
 ) -> Any:
-    """The stacked examples at `indices`, which may lie in any epoch. `reading` hears each name."""
+    """The stacked examples at `indices`, which may lie in any epoch.
+
+    `label` names the source in errors. `reading` is told the name of each example before it is
+    read.
+    """
     # Grain takes the epoch from the index, so that `random_map` differs from one to the next.
     if not is_grain(source):
         indices = indices % len(source)

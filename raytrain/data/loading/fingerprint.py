@@ -30,7 +30,7 @@ class Fingerprint(TypedDict):
 
 
 def fingerprint(source: Any) -> Fingerprint:
-    """Of one source, which must not be a mixture. A stream is checked as it is read instead."""
+    """The fingerprint of a source that is no mixture. A stream has an empty one."""
     if isinstance(source, Stream):
         return {"size": None, "digest": None, "shuffled": None}
     size = None if is_endless(source) else len(source)
@@ -44,6 +44,7 @@ def is_repeatable(source: Any) -> bool:
 
 
 def _digest(source: Any) -> str | None:
+    """A hash of evenly spaced examples and of whatever else is cheap to read. None on an error."""
     size = _ENDLESS_SAMPLED_FROM if is_endless(source) else len(source)
     try:
         sample = collate.read(source, spread(size, SAMPLED_EXAMPLES), "the source")

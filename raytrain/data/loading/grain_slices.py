@@ -36,6 +36,7 @@ def wrapped_sources(step: Any) -> list[Any]:
 
 
 def _reordering_steps(step: Any, sliced: bool = False) -> Iterator[Any]:
+    """The shuffles and mixes of a Grain pipeline whose output is later sliced."""
     if not is_grain(step):
         return
     from grain._src.python.dataset.transformations import mix, repeat, shuffle, slice
@@ -54,6 +55,7 @@ def _reordering_steps(step: Any, sliced: bool = False) -> Iterator[Any]:
 
 
 def _first_epochs_place(step: Any, index: int) -> int:
+    """A shuffle's index map, with the first epoch's permutation in every epoch."""
     epoch, offset = divmod(int(index), len(step))
     return type(step)._shuffled_index(step, offset) + epoch * len(step)
 

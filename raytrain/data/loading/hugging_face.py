@@ -17,11 +17,12 @@ _EXACT_STEPS = {
 
 
 def is_hugging_face(examples: Any) -> bool:
-    """Without importing the library to find out."""
+    """Whether this is an `IterableDataset`, without importing the library to find out."""
     return isinstance(examples, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
 def saves_exactly(dataset: Any) -> bool:
+    """Whether loading its `state_dict` goes on with exactly the next example."""
     try:
         return not dataset._distributed and _is_exact(dataset._ex_iterable)
     except AttributeError:

@@ -100,6 +100,7 @@ class Epoch:
 
     @contextlib.contextmanager
     def _naming(self, action: str) -> Iterator[None]:
+        """Add a note to any exception that says what was being done to which shard."""
         try:
             yield
         except Exception as error:
@@ -139,6 +140,7 @@ class ShardReader:
             self._epoch.close()
 
     def _take(self, count: int) -> tuple[list[Any], list[int]]:
+        """The next `count` examples, across epochs, and their offsets. It moves the position."""
         at, epoch = self._position, self._epoch
         assert epoch is not None
         examples: list[Any] = []
@@ -158,6 +160,7 @@ class ShardReader:
         return examples, offsets
 
     def _reopen(self) -> Epoch:
+        """Open the shard at its position: from the iterator's state if that works, or by replay."""
         at = self._position
         if at["state"] is not None:
             epoch, found = self._from_state()
@@ -184,12 +187,14 @@ class ShardReader:
         return epoch
 
     def _from_state(self) -> tuple[Epoch, int]:
+        """Restore the saved state and repeat the last read. Returns the epoch and that CRC."""
         at = self._position
         epoch = self._open_epoch(at["epoch"], state=at["state"])
         epoch.offset = at["anchor"]
         return epoch, checksum(epoch.read(at["offset"] - at["anchor"]))
 
     def _replay(self, epoch: Epoch, count: int) -> None:
+        """Discard examples up to the offset `count`, and report progress meanwhile."""
         began = signalled = reported = time.monotonic()
         while epoch.offset < count and epoch.advance() is not _END:
             if (now := time.monotonic()) - signalled < SIGN_SECONDS:

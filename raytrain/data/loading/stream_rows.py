@@ -27,6 +27,7 @@ class ShardRows(NamedTuple):
 
 
 def shard_rows(drawn: Draws, shards: int) -> list[ShardRows]:
+    """The shards that fill a host's rows of a batch, each with its examples and their rows."""
     numbers = np.arange(shards)
     starts, stops = (
         (draws - numbers + shards - 1) // shards

@@ -34,7 +34,10 @@ def shard_sizes(name: str, count: int, dtype: np.dtype, has_mask: bool) -> dict[
 
 
 def write_shard(folder: Location, name: str, tokens: np.ndarray, *flags: np.ndarray) -> None:
-    """`flags` say which tokens start a document, and then, with a mask, which are predicted."""
+    """Write a shard's tokens and its marks.
+
+    `flags` say which tokens start a document and then, with a mask, which are predicted.
+    """
     np.save(content := io.BytesIO(), tokens)
     assert content.tell() == _NPY_HEADER + tokens.nbytes
     (folder / f"{name}.npy").write_bytes(content.getvalue())
@@ -60,6 +63,7 @@ class _FolderShard(Shard):
 
 
 def read_manifest(folder: Location) -> dict[str, Any]:
+    """A finished folder's manifest. One that is missing, damaged or too new is an error."""
     try:
         manifest = (folder / MANIFEST).read_json()
         version = manifest["format"]
@@ -78,14 +82,14 @@ def read_manifest(folder: Location) -> dict[str, Any]:
 
 
 def tokenizer_of(folder: Location, manifest: Mapping[str, Any]) -> Tokenizer:
-    """The folder's own copy, which no later change to the original affects."""
+    """The folder's own copy of its tokenizer, which no later change to the original affects."""
     if manifest["tokenizer"] is None:
         return Tokenizer()
     return Tokenizer((folder / TOKENIZER).url, folder.options, title=manifest["tokenizer"])
 
 
 class TokenFolder:
-    """A finished folder."""
+    """A folder that `raytrain tokenize` has finished: its manifest, and its checked shards."""
 
     def __init__(self, location: Location, finder: Finder) -> None:
         self.location, self._finder = location, finder

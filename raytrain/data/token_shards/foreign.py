@@ -1,4 +1,4 @@
-"""The shards of other tools. Of many in a bucket, a few are opened and the rest taken alike."""
+"""Opens the token shards of other tools, such as Megatron-LM, datatrove and llm.c."""
 
 import collections
 import functools
@@ -23,7 +23,11 @@ _SAMPLED = 8
 
 
 class ForeignShard(Shard):
-    """Its own header is read with its first tokens, and must be of the form that was assumed."""
+    """A shard that another tool wrote.
+
+    Its layout may be assumed from other shards. Its own header is then read with its first tokens,
+    and must agree.
+    """
 
     def __init__(self, file: DataFile, finder: Finder, given: np.dtype | None) -> None:
         self.file, self._finder, self._given = file, finder, given
@@ -33,6 +37,7 @@ class ForeignShard(Shard):
         return layouts.inspect(self.file, self._finder, self._given)
 
     def assume(self, layout: Layout) -> None:
+        """Count the tokens by `layout`, or by the shard's own if the file's size does not fit."""
         self.assumed, self.dtype, self.offset = layout, layout.dtype, layout.offset
         self.has_boundaries, self.has_mask = layout.boundaries is not None, layout.mask is not None
         self.count, rest = divmod(self.file.size - self.offset, self.dtype.itemsize)
@@ -56,7 +61,7 @@ class ForeignShard(Shard):
         return Marks(firsts, np.frombuffer(mask.read(start, end), np.uint8) > 0 if mask else None)
 
     def tokenizer_name(self) -> str | None:
-        """datatrove notes it."""
+        """The tokenizer that the shard's metadata names. Only datatrove writes one."""
         if self.assumed.tool != layouts.DATATROVE:
             return None
         notes = self._finder.file(layouts.side_files(self.file.location)["metadata"])
@@ -77,6 +82,7 @@ def _document_starts(layout: Layout) -> np.ndarray:
 def open_shards(
     files: Sequence[DataFile], finder: Finder, dtype: np.dtype | None
 ) -> list[ForeignShard]:
+    """A shard for each file. Of many in a bucket, only a sample is inspected now."""
     shards = [ForeignShard(file, finder, dtype) for file in files]
     remote = [shard for shard in shards if not shard.file.location.is_local]
     alike = _sampled_layouts(remote) if len(remote) > FEW_SHARDS else {}

@@ -35,6 +35,8 @@ _NOT_SHARDS = {
 
 
 class Layout(NamedTuple):
+    """How a shard holds its tokens: their type, and the `offset` in bytes of the first."""
+
     tool: str
     dtype: np.dtype
     offset: int
@@ -50,6 +52,7 @@ class Layout(NamedTuple):
 
 
 def has_header(head: bytes) -> bool:
+    """Whether a file that begins with these bytes is a shard of a format with a header."""
     return head.startswith((_NUMPY_MAGIC, _LITGPT_MAGIC, *_LLMC_TYPES))
 
 
@@ -61,7 +64,7 @@ def side_files(shard: Location) -> dict[str, Location]:
 
 
 def inspect(file: DataFile, finder: Finder, dtype: np.dtype | None) -> Layout:
-    """`dtype` is the user's. It decides only where the files do not."""
+    """The layout of a shard. `dtype` is the user's, and decides only where the files do not."""
     head, beside = file.read(0, min(file.size, HEAD_BYTES)), side_files(file.location)
     if head.startswith(_NUMPY_MAGIC):
         layout, count = _numpy(file, head)
@@ -155,7 +158,11 @@ def _megatron(index: DataFile) -> tuple[Layout, int]:
 
 
 def _maybe_datatrove(file: DataFile, finder: Finder) -> tuple[Layout, int] | None:
-    """Its files have no magic number, so beside a shard of another name they must fit to count."""
+    """The layout and the token count, if datatrove wrote this shard.
+
+    Its files have no magic number. So unless the name ends in .ds, side files that do not fit the
+    shard are ignored.
+    """
     beside = side_files(file.location)
     index, notes = finder.file(beside["index"]), finder.file(beside["metadata"])
     if not index and not notes:
@@ -174,7 +181,10 @@ def _maybe_datatrove(file: DataFile, finder: Finder) -> tuple[Layout, int] | Non
 def _datatrove(
     file: DataFile, index: DataFile | None, notes: DataFile | None, mask: DataFile | None
 ) -> tuple[Layout, int]:
-    """Its index holds the end of each document. Its notes are "TOKENIZER|WIDTH", then a count."""
+    """The layout and the token count from datatrove's side files.
+
+    The index holds the end of each document. The notes are "TOKENIZER|WIDTH", and then a count.
+    """
     if notes:
         title, written = notes.read(0, min(notes.size, HEAD_BYTES)).decode().splitlines()[:2]
         count, width = int(written), int(title.rpartition("|")[2]) if "|" in title else 2
@@ -190,6 +200,7 @@ def _datatrove(
 
 
 def _bare(file: DataFile, head: bytes, dtype: np.dtype | None, finder: Finder) -> Layout:
+    """The layout of a shard with no header or index. What is plainly no shard is refused."""
     name = file.location.name
     what = next((what for magic, what in _NOT_SHARDS.items() if head.startswith(magic)), None)
     if head.startswith(b"\x1f\x8b\x08") and not name.endswith(".bin"):  # Or else two tokens.

@@ -29,4 +29,5 @@ class Shard:
         return np.frombuffer(self.file.read(first, last), self.dtype)
 
     def marks(self, start: int, end: int, *, boundaries: bool) -> Marks:
+        """The flags of tokens `start` to `end`. Document starts are sure only with `boundaries`."""
         raise NotImplementedError
