@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class RaytrainError(Exception):
@@ -56,6 +57,9 @@ class RunStopped(RaytrainError):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.signal = signal
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (*self.args, self.signal), vars(self)
 
 
 class PeerLost(Exception):
