@@ -10,6 +10,7 @@ import pytest
 
 import raytrain as rt
 from raytrain.data.loader import TrainLoader, open_source
+from raytrain.data.loading.child import Child, LoaderCrashed
 from raytrain.data.loading.order import Shuffle
 from raytrain.data.validation_loader import validation_batches
 
@@ -301,3 +302,11 @@ def test_unusable_sources_are_refused_by_field(make, message):
     config = rt.DataConfig(source=rt.lazy(make), batch_size=1)
     with pytest.raises(rt.ConfigError, match=f"dataloader_train.source.*{message}"):
         open_source(config, "dataloader_train")
+
+
+def test_a_crash_is_reported_even_if_its_signal_has_no_name():
+    child = Child(b"", b"", print)
+    child._process.send_signal(40)
+    with pytest.raises(LoaderCrashed, match="ended by signal 40 while starting"):
+        child.do("rows")
+    child.close()

@@ -89,13 +89,16 @@ class Child:
 
     def _crash(self) -> LoaderCrashed:
         status = self._process.wait()
-        how = (
-            f"was ended by {signal.Signals(-status).name}"
-            if status < 0
-            else f"exited with {status}"
-        )
+        how = f"was ended by {_signal_name(-status)}" if status < 0 else f"exited with {status}"
         doing = self._page[:].rstrip(b"\0").decode(errors="replace") or "starting"
         return LoaderCrashed(f"A loader process {how} while {doing}.")
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # Most real-time signals have no name.
+        return f"signal {number}"
 
 
 def _rebuilt(pickled: bytes | None, text: str) -> BaseException:
