@@ -115,10 +115,10 @@ class TrainLoader(Iterator[tuple[Any, dict[str, Any]]]):
         for number in itertools.count():
             fetches = []
             for drawn in self._cursor.advance():
-                is_stream = isinstance(self._parts[drawn.part].source, Stream)
-                fetches += (
-                    self._from_shards(drawn) if is_stream else [self._by_index(drawn, number)]
-                )
+                if isinstance(self._parts[drawn.part].source, Stream):
+                    fetches += self._from_shards(drawn)
+                else:
+                    fetches.append(self._by_index(drawn, number))
             yield functools.partial(_assemble, fetches, self._cursor.position())
 
     def _by_index(self, drawn: Draws, number: int) -> _Fetch:
@@ -144,9 +144,8 @@ class TrainLoader(Iterator[tuple[Any, dict[str, Any]]]):
         def fetch(sent: Future, part: ShardRows, position: dict[str, Any]) -> tuple[Any, Any]:
             batch, first, at = sent.result()
             position["sources"][name].setdefault("read", {})[str(part.shard)] = at
-            batch = self._uniform(
-                self._complete(batch), f"{first} of shard {part.shard} of {label}"
-            )
+            example = f"{first} of shard {part.shard} of {label}"
+            batch = self._uniform(self._complete(batch), example)
             return jax.tree.map(lambda leaf: leaf[part.used], batch), part.rows
 
         fetches: list[_Fetch] = []

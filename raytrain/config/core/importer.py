@@ -98,23 +98,18 @@ class JobFolder(MetaPathFinder):
         spec = PathFinder.find_spec(name, path or self.paths)
         if spec is None:
             return None
+        # Job files and folders without `__init__.py` defer to an installed module of their name.
         if spec.origin and spec.origin.endswith(".py"):
             loader = TextLoader(spec.origin, Path(spec.origin).read_bytes())
-            yields_to_library = spec.origin in self.jobs or b"def make_config" in loader.source
+            defers = spec.origin in self.jobs or b"def make_config" in loader.source
             spec = loader.spec(name)
         else:
-            yields_to_library = spec.origin is None
-            if (
-                yields_to_library
-            ):  # Python would look for a namespace package's folders on sys.path again.
+            defers = spec.origin is None
+            if defers:  # Python would look for a namespace package's folders on sys.path again.
                 spec.submodule_search_locations = list(spec.submodule_search_locations or ())
         if path is None:
             # A job called wandb.py, or an output folder called wandb, must not hide the library.
-            if (
-                yields_to_library
-                and (other := self._elsewhere(name))
-                and not _same_place(other, spec)
-            ):
+            if defers and (other := self._elsewhere(name)) and not _same_place(other, spec):
                 return None
             if name not in sys.modules:
                 self.names.add(name)
