@@ -116,11 +116,12 @@ def data(field: str) -> dict[str, Any]:
     import jax
 
     from raytrain.data.base import spread
-    from raytrain.data.loader import first_examples, open_source
+    from raytrain.data.loader import open_source
     from raytrain.data.loading import collate
     from raytrain.data.loading.fingerprint import fingerprint
     from raytrain.data.mixture import parts_of
     from raytrain.data.stream import Stream
+    from raytrain.data.validation_loader import first_examples
 
     digest, sizes = hashlib.sha256(), []
     for part in parts_of(open_source(data_sections(_job["config"])[field], field)):
@@ -158,7 +159,7 @@ def keep_output(name: str) -> None:
 
 
 def cause_of_death(name: str) -> str:
-    """Why the process that kept its output under this name died."""
+    """Why a process died, judged from the output that `keep_output(name)` kept."""
     output = _log(name).read_bytes()[-_TAIL_BYTES:].decode(errors="replace")
     return vitals.explain_death(output, oom_killed=False)[1]
 

@@ -17,16 +17,16 @@ from raytrain.errors import (
     StorageUnavailable,
 )
 from raytrain.redaction import without_secrets
-from raytrain.storage import buckets, fence, outages
+from raytrain.storage import buckets, failures, fence, outages
 from raytrain.storage.location import Location
 
 T = TypeVar("T")
 
 RETRIES = {"max_retries": 8, "initial_delay": "0.1s", "max_delay": "8s"}
 
-# How TensorStore words the faults that may pass: of a server, of a network file system, and of a
+# How TensorStore words its transient faults: of a server, of a network file system, and of a
 # connection, unless that is about certificates.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"retry attempts failed|^UNAVAILABLE|^DEADLINE_EXCEEDED|Input/output error|Stale file handle"
     r"|CURL error (?!SSL peer|Problem with the SSL)"
 )
@@ -37,6 +37,7 @@ _first_use = threading.Lock()
 
 
 def check_scheme(location: Location) -> None:
+    """Refuse a place where TensorStore cannot keep checkpoints."""
     if not location.is_local and location.scheme not in buckets.SCHEMES:
         raise ConfigError(
             f"Checkpoints cannot be kept at {location}. Use a folder, s3:// or gs:// as job.root, "
@@ -55,10 +56,10 @@ def kvstore_spec(folder: Location) -> dict[str, Any]:
 def _translate(error: ValueError, task: str) -> StorageError:
     """The exception to raise for a failure of TensorStore, all of which are long `ValueError`s."""
     text = re.split(r" \[(?:source locations|tensorstore_spec)", str(error))[0]
-    kind = StorageUnavailable if _PASSING.search(text) else StorageError
+    kind = StorageUnavailable if _TRANSIENT.search(text) else StorageError
     text = without_secrets(text)[:600]
     if "No space left" in text or "quota exceeded" in text:
-        return StorageFull(f"Cannot {task}: {text}. {buckets.DISK_FULL}")
+        return StorageFull(f"Cannot {task}: {text}. {failures.DISK_FULL}")
     return kind(f"Cannot {task}: {text}.")
 
 
@@ -122,6 +123,7 @@ def _s3(folder: Location, spec: dict[str, str]) -> dict[str, Any]:
 
 
 def _standard_keys(folder: Location) -> tuple[Any, ...]:
+    """The key, the secret and the token that the standard AWS settings give."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     environment = tuple(sorted(pair for pair in os.environ.items() if "AWS_" in pair[0]))
@@ -136,7 +138,10 @@ def _standard_keys(folder: Location) -> tuple[Any, ...]:
 
 @functools.lru_cache(1)
 def _standard_credentials(environment: tuple[tuple[str, str], ...]) -> Any:
-    """boto's chain, which knows more sources than TensorStore's, and renews what expires."""
+    """Credentials from boto's chain, cached by `environment`.
+
+    It knows more sources than TensorStore's, and renews what expires.
+    """
     import botocore.session
     from botocore.exceptions import NoCredentialsError
 
@@ -147,7 +152,10 @@ def _standard_credentials(environment: tuple[tuple[str, str], ...]) -> Any:
 
 @functools.lru_cache(16)
 def _profile(key: str, secret: str, token: str | None) -> tuple[IO[str], str]:
-    """TensorStore takes keys only from a file. On Linux this one never touches a disk."""
+    """An open AWS credentials file with these keys, and its path.
+
+    TensorStore takes keys only from a file. On Linux this one never touches a disk.
+    """
     file: IO[str]
     if hasattr(os, "memfd_create"):
         file = os.fdopen(os.memfd_create("profile"), "w")
@@ -162,8 +170,9 @@ def _profile(key: str, secret: str, token: str | None) -> tuple[IO[str], str]:
 
 
 def _gcs(folder: Location, spec: dict[str, str]) -> dict[str, Any]:
-    """TensorStore signs in to Google once a process. The first location to ask decides as whom.
+    """TensorStore's spec for a folder in a Google bucket.
 
+    TensorStore signs in to Google once a process, and the first location to ask decides as whom.
     Other identities can still read, over plain HTTP with a token.
     """
     global _google_identity
@@ -193,6 +202,7 @@ def _gcs(folder: Location, spec: dict[str, str]) -> dict[str, Any]:
 
 
 def _sign_in(folder: Location, spec: dict[str, Any], file: str) -> None:
+    """Have TensorStore load the credentials in `file`, which it does at its first request."""
     import tensorstore as ts
 
     variable = "GOOGLE_APPLICATION_CREDENTIALS"

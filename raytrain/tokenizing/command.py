@@ -9,8 +9,9 @@ from typing import Any
 from raytrain.data.corpus.encoder import describe_counts
 from raytrain.data.corpus.folders import record_files
 from raytrain.data.corpus.reader import Piece
+from raytrain.data.corpus.recipe import choose_recipe
 from raytrain.data.corpus.record import ReadOptions
-from raytrain.data.corpus.texts import TextReader, choose_recipe
+from raytrain.data.corpus.texts import TextReader
 from raytrain.data.files import DataFile, Finder, Path, Paths
 from raytrain.data.split import SIDES
 from raytrain.data.tokenizer import Tokenizer
@@ -84,6 +85,7 @@ def tokenize(job: Job, inputs: Sequence[DataFile], run: Runner, say: Say) -> dic
 
 
 def describe(folder: Location, manifest: Mapping[str, Any]) -> str:
+    """The summary of a finished folder, for the console."""
     lines = [f"{folder} is finished. Its tokens are {manifest['dtype']}."]
     for name in SIDES if manifest["validation_fraction"] else SIDES[:1]:
         side = manifest[name]

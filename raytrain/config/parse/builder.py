@@ -25,7 +25,7 @@ MAX_EXPANSION = 200_000
 _REFERENCE = re.compile(r"(\\?)\$\{([^{}]*)\}")
 
 
-class _Cycle(FieldError):
+class _Unresolvable(FieldError):
     """References that go in a circle or pass a limit. Nothing more is built after this."""
 
 
@@ -55,12 +55,13 @@ class Builder:
         self.expanded = 0
 
     def build(self, draft: Draft, path: Path = ()) -> Any:
+        """The finished value of the draft at `path`. One error lists all its invalid entries."""
         entries = {}
         problems: list[Problem] = []
         for key in list(draft.entries):
             try:
                 entries[key] = self._entry(draft, key, path)
-            except _Cycle:
+            except _Unresolvable:
                 raise
             except FieldError as error:
                 problems.extend(error.problems)
@@ -73,14 +74,17 @@ class Builder:
                 raise error.under(*path) from None
 
     def _entry(self, draft: Draft, key: Any, parent: Path) -> Any:
+        """The finished value of one entry, built once however many references it has."""
         path = (*parent, key)
         if path in self.built:
             return self.built[path]
         if path in self.building:
             chain = [*self.building[self.building.index(path) :], path]
-            raise _Cycle([((), f"References form a cycle: {' -> '.join(map(_dotted, chain))}.")])
+            raise _Unresolvable(
+                [((), f"References form a cycle: {' -> '.join(map(_dotted, chain))}.")]
+            )
         if len(self.building) > MAX_CHAIN:
-            raise _Cycle([(path, f"is more than {MAX_CHAIN} references deep.")])
+            raise _Unresolvable([(path, f"is more than {MAX_CHAIN} references deep.")])
         if isinstance(draft, SectionDraft) and (reason := draft.explain_unknown(key)):
             raise FieldError([(path, reason)])
         self.building.append(path)
@@ -104,6 +108,7 @@ class Builder:
         return parse(value, kind) if isinstance(value, Text) else value
 
     def _interpolate(self, value: Text, kind: Any) -> Any:
+        """Resolve the `${a.b}` in a text. One that is a single reference may give any value."""
         if "${" in _REFERENCE.sub("", value.text):
             raise ConfigError(f"{value.text!r} has a '${{' that is not closed. Write ${{a.b}}.")
         whole = _REFERENCE.fullmatch(value.text.strip())
@@ -124,13 +129,16 @@ class Builder:
         return Text(_REFERENCE.sub(substitute, value.text), value.quoted, value.commas)
 
     def _lookup(self, reference: str) -> Any:
+        """The value of a reference, whose size is counted against `MAX_EXPANSION`."""
         found = self._follow(reference)
         pending = [found]
         while pending:
             value = pending.pop()
             self.expanded += len(value) if isinstance(value, str) else 1
             if self.expanded > MAX_EXPANSION:
-                raise _Cycle([((), f"References expand to more than {MAX_EXPANSION:,} items.")])
+                raise _Unresolvable(
+                    [((), f"References expand to more than {MAX_EXPANSION:,} items.")]
+                )
             value = value.kwargs if isinstance(value, Lazy) else value
             if isinstance(value, Mapping | list | tuple):
                 pending.extend(value.values() if isinstance(value, Mapping) else value)
@@ -170,7 +178,7 @@ class Builder:
         if default is inspect.Parameter.empty:
             raise ConfigError(f"${{{reference}}}: there is no '{key}'. {draft.suggest(key)}")
         if derived:
-            with contextlib.suppress(_Cycle):
+            with contextlib.suppress(_Unresolvable):
                 return getattr(self.build(draft, path), key)
         return default
 

@@ -1,4 +1,4 @@
-"""The shards of other tools. Of many in a bucket, a few are opened and the rest taken alike."""
+"""Opens the token shards of other tools, such as Megatron-LM, datatrove and llm.c."""
 
 import collections
 import functools
@@ -23,7 +23,11 @@ _SAMPLED = 8
 
 
 class ForeignShard(Shard):
-    """Its own header is read with its first tokens, and must be of the form that was assumed."""
+    """A shard that another tool wrote.
+
+    Its layout may be assumed from other shards. Its own header is then read with its first tokens,
+    and must agree.
+    """
 
     def __init__(self, file: DataFile, finder: Finder, given: np.dtype | None) -> None:
         self.file, self._finder, self._given = file, finder, given
@@ -33,6 +37,7 @@ class ForeignShard(Shard):
         return layouts.inspect(self.file, self._finder, self._given)
 
     def assume(self, layout: Layout) -> None:
+        """Count the tokens by `layout`, or by the shard's own if the file's size does not fit."""
         self.assumed, self.dtype, self.offset = layout, layout.dtype, layout.offset
         self.has_boundaries, self.has_mask = layout.boundaries is not None, layout.mask is not None
         self.count, rest = divmod(self.file.size - self.offset, self.dtype.itemsize)
@@ -56,7 +61,7 @@ class ForeignShard(Shard):
         return Marks(firsts, np.frombuffer(mask.read(start, end), np.uint8) > 0 if mask else None)
 
     def tokenizer_name(self) -> str | None:
-        """datatrove notes it."""
+        """The tokenizer that the shard's metadata names. Only datatrove writes one."""
         if self.assumed.tool != layouts.DATATROVE:
             return None
         notes = self._finder.file(layouts.side_files(self.file.location)["metadata"])
@@ -77,20 +82,10 @@ def _document_starts(layout: Layout) -> np.ndarray:
 def open_shards(
     files: Sequence[DataFile], finder: Finder, dtype: np.dtype | None
 ) -> list[ForeignShard]:
+    """A shard for each file. Of many in a bucket, only a sample is inspected now."""
     shards = [ForeignShard(file, finder, dtype) for file in files]
     remote = [shard for shard in shards if not shard.file.location.is_local]
-    by_suffix = collections.defaultdict(list)
-    alike: dict[ForeignShard, Layout] = {}
-    for shard in remote if len(remote) > FEW_SHARDS else ():
-        suffix = os.path.splitext(shard.file.location.name)[1]
-        by_suffix[suffix * suffix[1:].isalpha()].append(shard)
-    for group in by_suffix.values():
-        # By size too: a header's length may depend on it, and a file that was cut is often least.
-        by_size = sorted(group, key=lambda shard: shard.file.size)
-        sample = [each[n] for each in (group, by_size) for n in spread(len(group), _SAMPLED)]
-        found = in_parallel(lambda shard: shard.layout, dict.fromkeys(sample))
-        if len({layout.form for layout in found}) == 1:
-            alike |= dict.fromkeys(group, found[0])
+    alike = _sampled_layouts(remote) if len(remote) > FEW_SHARDS else {}
     in_parallel(lambda shard: shard.layout, [shard for shard in remote if shard not in alike])
     for shard in shards:
         shard.assume(alike.get(shard) or shard.layout)
@@ -101,3 +96,20 @@ def open_shards(
             f"{unlike[0].dtype}, and is read as that. Leave dtype out."
         )
     return shards
+
+
+def _sampled_layouts(shards: Sequence[ForeignShard]) -> dict[ForeignShard, Layout]:
+    """The layout to assume for each group of shards with one suffix, where a sample agrees."""
+    by_suffix = collections.defaultdict(list)
+    alike: dict[ForeignShard, Layout] = {}
+    for shard in shards:
+        suffix = os.path.splitext(shard.file.location.name)[1]
+        by_suffix[suffix * suffix[1:].isalpha()].append(shard)
+    for group in by_suffix.values():
+        # Also by size: a header's length may depend on it, and truncated files are small.
+        by_size = sorted(group, key=lambda shard: shard.file.size)
+        sample = [each[n] for each in (group, by_size) for n in spread(len(group), _SAMPLED)]
+        found = in_parallel(lambda shard: shard.layout, dict.fromkeys(sample))
+        if len({layout.form for layout in found}) == 1:
+            alike |= dict.fromkeys(group, found[0])
+    return alike
