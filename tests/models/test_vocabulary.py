@@ -123,3 +123,12 @@ def test_a_step_holds_neither_all_logits_nor_a_whole_embedding(tied):
         compiled = lowered.lower(state, {"tokens": rows}).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 512 * vocabulary * 4 / 4
     assert find_collectives(compiled.as_text()).largest_bytes <= vocabulary * width * 4 / 4
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("axes", [{}, {"fsdp": 2}, {"data": 2, "tensor": 2}], ids=str)
+def test_a_frequent_tokens_gradient_counts_every_use_in_half_precision(axes, dtype):
+    tokens, table = jnp.zeros((4, 2048), jnp.int32), jnp.zeros((8, 4), dtype)
+    with jax.set_mesh(mesh_of(**axes)):
+        total = jax.grad(lambda table: look_up(table, tokens, "fsdp").astype(jnp.float32).sum())
+        np.testing.assert_array_equal(jax.jit(total)(table)[0].astype(jnp.float32), tokens.size)

@@ -1,5 +1,7 @@
 """Looks tokens up in an embedding that stays sharded."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
@@ -19,13 +21,29 @@ def look_up(table: Array, tokens: Array, columns: Axis) -> Array:
     layout = fit(table.shape, "tensor", columns)
     devices = axis_size(BATCH) * axis_size("context")
     if not layout[1] or len(table) * devices <= tokens.size:
-        whole = constrain(table, "tensor", None)
-        found = whole.at[tokens].get(mode="fill", wrap_negative_indices=False)
+        found = _take_rows(constrain(table, "tensor", None), tokens)
     else:
         found = _exchange(table, pad_to_mesh(tokens.astype(jnp.int32)), layout)
         is_known = (tokens >= 0) & (tokens.astype(jnp.int32) < len(table))
         found = jnp.where(is_known[..., None], found[: len(tokens), : tokens.shape[1]], jnp.nan)
     return constrain(found, BATCH, "context", None)
+
+
+@jax.custom_jvp
+def _take_rows(table: Array, tokens: Array) -> Array:
+    return table.at[tokens].get(mode="fill", wrap_negative_indices=False)
+
+
+@_take_rows.defjvp
+def _take_rows_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    """The backward pass adds up every use of a token, which takes float32.
+
+    A sum in bfloat16 stops growing at about 256 terms, and a frequent token has thousands.
+    """
+    table, tokens = primals
+    wide = tangents[0].astype(jnp.promote_types(table.dtype, jnp.float32))
+    change = wide.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return _take_rows(table, tokens), change.astype(table.dtype)
 
 
 def _exchange(table: Array, tokens: Array, layout: P) -> Array:
