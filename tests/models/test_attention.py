@@ -393,3 +393,12 @@ def test_sdpa_asks_for_bfloat16_products_only_of_gpus_that_have_them(kind, has_b
     with tracing_for(kind, "gpu"):
         trace = jax.make_jaxpr(lambda x: attention(x, x, x, mechanism="sdpa"))(x)
     assert ("BF16_BF16_F32" in str(trace), trace.out_avals[0].dtype) == (has_bfloat16, x.dtype)
+
+
+def test_sdpa_computes_in_float16_on_a_cpu():
+    q, k, v = (jnp.asarray(x, jnp.float16) for x in inputs(6)[:3])
+    actual = jax.jit(functools.partial(attention, causal=True, mechanism="sdpa"))(q, k, v)
+    assert actual.dtype == jnp.float16
+    np.testing.assert_allclose(
+        actual, attention(q, k, v, causal=True, mechanism="vanilla"), atol=0.01
+    )

@@ -31,8 +31,11 @@ def sdpa(
     # JAX's own window needs a fixed length, which an exported model may not have.
     matrix = _matrix(mask, segments, q.shape[1])
     dtype = q.dtype
-    if dtype == jnp.bfloat16 and hardware.predates_ampere():
-        # JAX demands bfloat16 products, which XLA refuses on GPUs before the A100.
+    # JAX demands products in the inputs' type. XLA refuses those of bfloat16 on GPUs before the
+    # A100, and those of float16 on CPUs before JAX 0.12.
+    if (dtype == jnp.bfloat16 and hardware.predates_ampere()) or (
+        dtype == jnp.float16 and hardware.backend() == "cpu" and jax.__version_info__ < (0, 12)
+    ):
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     out = jax.nn.dot_product_attention(
         q, k, v, mask=matrix, is_causal=mask.causal, implementation="xla"
