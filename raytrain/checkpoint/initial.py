@@ -19,7 +19,8 @@ from raytrain.config.root import Config
 from raytrain.distributed import shards
 from raytrain.distributed.agreement import Agreement
 from raytrain.errors import ConfigError, did_you_mean
-from raytrain.run.checkpoints import Damaged, find_checkpoint
+from raytrain.run.checkpoint_paths import find_checkpoint
+from raytrain.run.checkpoints import Damaged
 from raytrain.run.resume import locate
 
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from raytrain.records.history import locate
-from raytrain.run import checkpoints
+from raytrain.run import checkpoint_paths, checkpoints
 from raytrain.run.checkpoints import DAMAGE, TEMPORARY, Damaged
 from raytrain.storage.location import Location
 
@@ -17,13 +17,13 @@ def list_checkpoints(path: str | Location, verify: bool = False) -> list[dict[st
     `set aside` or `unfinished`. Without `verify`, only missing and truncated files are noticed.
     `best` is true of the step that `checkpoints/best` names, if the whole folder is listed."""
     location = locate(path)
-    if checkpoints.is_step(location) or checkpoints.is_best_path(location):
-        return [_row(checkpoints.find_checkpoint(location), verify)]
-    folder = checkpoints.find_folder(location)
+    if checkpoints.is_step(location) or checkpoint_paths.is_best_path(location):
+        return [_row(checkpoint_paths.find_checkpoint(location), verify)]
+    folder = checkpoint_paths.find_folder(location)
     steps = [folder / name for name in folder.list() if _NAME.fullmatch(name)]
     steps = list(filter(checkpoints.is_step, steps))
     if all(map(checkpoints.is_from_orbax, steps)) and not (location / "config.json").exists():
-        checkpoints.find_checkpoint(location)  # Says what is wrong with the path.
+        checkpoint_paths.find_checkpoint(location)  # Says what is wrong with the path.
     best = str(checkpoints.best_step(folder))
     rows = (_row(step, verify) | {"best": step.name == best} for step in steps)
     return sorted(rows, key=lambda row: row["step"])

@@ -18,7 +18,7 @@ from raytrain.config.root import Config
 from raytrain.distributed.agreement import Agreement
 from raytrain.distributed.deadline import Deadline
 from raytrain.errors import ConfigError
-from raytrain.run import checkpoints
+from raytrain.run import checkpoint_paths, checkpoints
 from raytrain.run.resume import first_whole, locate, own_candidates
 from raytrain.storage.location import Location
 
@@ -75,7 +75,9 @@ class Starter:
         if path := resume or settings.load_path:
             origin = locate(self.config, path)
             has_step = resume or settings.load_training_state or settings.only_load_scheduler_state
-            steps = self._agree(lambda: checkpoints.find_candidates(origin, foreign=not has_step))
+            steps = self._agree(
+                lambda: checkpoint_paths.find_candidates(origin, foreign=not has_step)
+            )
             load = self._continue if resume else self._load_parts
             return self._first_whole(steps, lambda reader: load(reader, str(origin)))
         if not settings.init:

@@ -1,6 +1,5 @@
 """The commands that take a run folder: they read it, or leave a request for its live driver."""
 
-import contextlib
 import json
 import sys
 import time
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from raytrain.cli.options import AsJson, Run, say
-from raytrain.errors import ConfigError, RaytrainError, StorageError
+from raytrain.errors import ConfigError, RaytrainError
 from raytrain.records.formatting import local_time, printable
 
 Timeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the outcome.")]
@@ -27,16 +26,10 @@ def status(
     """Show a run's state, progress, checkpoints, goodput and incidents."""
     from raytrain.records.encoding import to_json
     from raytrain.run.status import read_status
-    from raytrain.snapshot.rescue.search import rescued_step
-    from raytrain.storage.location import Location
+    from raytrain.snapshot.rescue.search import with_rescued_step
 
     while True:
-        found = read_status(run)
-        found["rescued_step"] = None
-        if not found["driver"]:
-            with contextlib.suppress(ConfigError, StorageError):  # Its warnings tell of that.
-                saved = max(found["checkpoints"], default=0)
-                found["rescued_step"] = rescued_step(Location(found["run"]), saved)
+        found = with_rescued_step(read_status(run))
         if as_json:
             print(to_json(found, indent=None if watch else 2), flush=True)
         else:

@@ -35,7 +35,10 @@ class NotifyConfig(Section):
     @classmethod
     def _check(cls, webhook: str) -> str:
         if webhook and not (_URL.fullmatch(webhook) or _VARIABLE.fullmatch(webhook)):
-            raise ValueError("must be an http:// or https:// URL, or $NAME of a variable with one")
+            raise ValueError(
+                "must be an http:// or https:// URL, or $NAME of a variable that holds one. To "
+                "send nothing, add ~notify.webhook"
+            )
         return webhook
 
     def url_to_post_to(self) -> str:

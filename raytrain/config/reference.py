@@ -8,6 +8,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from raytrain.config.core.describe import describe
+from raytrain.config.core.fields import refusals
 from raytrain.config.core.lazy import Lazy
 from raytrain.config.optimizers import OPTIMIZERS, OptimizerConfig
 from raytrain.config.parse import kinds
@@ -51,7 +52,7 @@ def render() -> str:
             for name, field in cls.model_fields.items()
         ]
         parts.append(_table(("Field", "Type", "Default", "Meaning"), rows))
-        if refused := [(f"`{name}`", why) for name, why in cls.refused_fields.items()]:
+        if refused := [(f"`{name}`", why) for name, why in refusals(cls).items()]:
             parts.append(_table(("Refused", "Instead"), refused))
     return "\n\n".join(parts)
 

@@ -1,28 +1,26 @@
-"""The whole job, and the checks that span its sections."""
+"""The whole job."""
 
-import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
 
 from raytrain.config.checkpoint import CheckpointConfig
 from raytrain.config.cluster import ClusterConfig, ModelParallelConfig
-from raytrain.config.core.fields import FieldError, Problem
+from raytrain.config.core.fields import FieldError
 from raytrain.config.core.importer import JobFolder
-from raytrain.config.core.lazy import Lazy, seed_parameter
+from raytrain.config.core.lazy import Lazy
 from raytrain.config.core.markers import PlainFunction
 from raytrain.config.data import DataConfig, validation_field
 from raytrain.config.ema import EMAConfig, PowerEMAConfig
 from raytrain.config.job import JobConfig
 from raytrain.config.loop import REPLACED_BY_LOOP, loop_problems
-from raytrain.config.loss import loss_parameters
-from raytrain.config.mesh_sizes import check_sizes
 from raytrain.config.notify import NotifyConfig
 from raytrain.config.optimizers import AdamWConfig, OptimizerConfig, Patterns
 from raytrain.config.parse.builder import build_field
 from raytrain.config.parse.overrides import apply_overrides, parse_override
 from raytrain.config.pretty import render
+from raytrain.config.problems import find_problems
 from raytrain.config.recovery import RecoveryConfig
 from raytrain.config.scheduler import SchedulerConfig
 from raytrain.config.section import Section
@@ -165,13 +163,7 @@ class Config(Section):
         """
         if self._folder:
             self._folder.activate()
-        problems = list(_call_problems(self, ()))
-        problems += _raised_by(lambda config: config.job.path, self)
-        if to_train:
-            problems += [*_raised_by(check_sizes, self), *_length_problems(self)]
-        if self.loss is not None and self.trainer.type is None:
-            problems += _raised_by(loss_parameters, self.loss)
-        if problems:
+        if problems := find_problems(self, to_train):
             raise FieldError(problems)
 
     def pretty(self, use_color: bool = False) -> str:
@@ -243,54 +235,3 @@ def data_sections(config: Config) -> dict[str, DataConfig]:
     return (
         {"dataloader_train": config.dataloader_train, **fields} if config.dataloader_train else {}
     )
-
-
-def _length_problems(config: Config) -> Iterator[Problem]:
-    trainer, schedule = config.trainer, config.scheduler
-    if trainer.max_epochs and trainer.max_iter:
-        advice = "Remove that with ~trainer.max_iter."
-        yield ("trainer", "max_epochs"), f"takes the place of trainer.max_iter. {advice}"
-    if trainer.max_epochs and not config.dataloader_train:
-        yield ("trainer", "max_epochs"), "needs a dataloader_train. Set trainer.max_iter instead."
-    if isinstance(schedule, SchedulerConfig) and schedule.lacks_steps and not trainer.max_epochs:
-        if trainer.max_iter:
-            yield from _raised_by(lambda last: schedule.replace(steps=last), trainer.max_iter)
-        else:
-            yield ("scheduler", "steps"), "is needed for a decay, since the run has no last step."
-
-
-def _raised_by(check: Callable[[Any], Any], value: Any) -> list[Problem]:
-    try:
-        check(value)
-    except ConfigError as error:
-        return error.problems if isinstance(error, FieldError) else [((), str(error))]
-    return []
-
-
-_SUPPLIED = {
-    ("loop",): ("run",),
-    ("model",): ("rngs",),
-    ("optimizer",): ("learning_rate",),
-    ("trainer", "type"): None,
-    ("checkpoint", "type"): None,
-}
-"""The arguments that raytrain adds to each lazy call. None: whatever the base class takes."""
-
-
-def _call_problems(value: Any, path: tuple[Any, ...], built: bool = True) -> Iterator[Problem]:
-    """Check every lazy call under `value` against its target's signature."""
-    if isinstance(value, Lazy):
-        supplied: Collection[str] | None = _SUPPLIED.get(path, ())
-        if path[0] == "model":
-            with contextlib.suppress(ConfigError):  # `problems` reports a target that is missing.
-                supplied = value.lacks(["rngs"]) if len(path) > 1 else [seed_parameter(value)]
-        for keys, message in value.problems(supplied if built else None):
-            yield (*path, *keys), message
-        value = value.kwargs
-        built = built and value.get("_recursive_", True)
-    elif isinstance(value, Section):
-        value = value.given()
-    if isinstance(value, Mapping | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if isinstance(item, Lazy | Section | Mapping | tuple):
-                yield from _call_problems(item, (*path, key), built)

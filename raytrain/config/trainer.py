@@ -100,4 +100,4 @@ class TrainerConfig(Section):
     profiling: ProfilingConfig = Field(default_factory=ProfilingConfig)
     """Traces and device memory snapshots."""
     trackers: TrackersConfig = Field(default_factory=TrackersConfig)
-    """TensorBoard and Weights & Biases."""
+    """TensorBoard, and the peak speed for `perf/mfu`. For W&B, set `job.wandb_mode`."""

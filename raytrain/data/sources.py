@@ -3,24 +3,20 @@
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-
-from loguru import logger
 
 from raytrain.config.data import DataConfig, validation_field
 from raytrain.config.root import Config, data_sections
+from raytrain.data import changes
 from raytrain.data.base import split_of
-from raytrain.data.corpus.encoder import RETOKENIZED
 from raytrain.data.loader import TrainLoader, open_source
 from raytrain.data.loading.child import Child
-from raytrain.data.loading.fingerprint import Fingerprint, fingerprint, is_repeatable
-from raytrain.data.loading.grain_slices import wrapped_sources
+from raytrain.data.loading.fingerprint import fingerprint, is_repeatable
 from raytrain.data.loading.readers import Lanes, Progress
 from raytrain.data.loading.stream_rows import whole_position
 from raytrain.data.mixture import has_stream, parts_of
 from raytrain.data.split import Totals, original_split
-from raytrain.data.text import TokenizedSource
 from raytrain.errors import ConfigError
 from raytrain.jobfile.bundle import CodeBundle, dumps
 
@@ -81,20 +77,22 @@ class Sources:
         ours = hosts[0]
         for name in dict.fromkeys(name for host in hosts for name in host):
             if len({host[name]["size"] if name in host else 0 for host in hosts}) > 1:
-                _refuse_unlike(name, hosts)
-        suspects = [n for n in parts if _differ([host.get(n) for host in (*hosts, stored)])]
+                changes.refuse_unlike_hosts(name, hosts)
+        suspects = [n for n in parts if changes.differ([host.get(n) for host in (*hosts, stored)])]
         varying = [name for name in suspects if not is_repeatable(parts[name])]
         random = set().union(*self._gather(varying)) if suspects else set()
         for name in suspects:
-            if name not in random and _differ([host[name] for host in hosts]):
-                _refuse_unlike(name, hosts)
-        _refuse_reshuffled(stored, ours)
+            if name not in random and changes.differ([host[name] for host in hosts]):
+                changes.refuse_unlike_hosts(name, hosts)
+        changes.refuse_reshuffled(stored, ours)
         if self._rank == 0:
-            retokenized = _warn_of_new_tokens(parts) if self._had_old_tokens else set()
-            _warn({name: stored[name] for name in stored.keys() - retokenized}, ours, random)
+            retokenized = changes.warn_of_new_tokens(parts) if self._had_old_tokens else set()
+            changes.warn_of_changes(
+                {name: stored[name] for name in stored.keys() - retokenized}, ours, random
+            )
         self.record |= {"fingerprints": stored | ours, "token_rules": _TOKEN_RULES}
 
-    def to_match_the_model(self) -> dict[str, Any]:
+    def needing_the_models_tokenizer(self) -> dict[str, Any]:
         """By name, the sources that must have the tokenizer of a pretrained model."""
         sections = data_sections(self._config)
         return self._parts(lambda field: sections[field].check_tokenizer)
@@ -175,84 +173,3 @@ def _open_in_child(data: DataConfig, field: str, totals: Totals | None) -> Any:
     if totals is not None:
         _for_the_process.enter_context(original_split(totals))
     return open_source(data, field)
-
-
-def _differ(prints: Iterable[Fingerprint | None]) -> bool:
-    """Whether the examples differ, among the fingerprints that have any."""
-    return len({each["digest"] for each in prints if each and each["digest"]}) > 1
-
-
-def _refuse_unlike(name: str, hosts: list[dict[str, Fingerprint]]) -> None:
-    prints = [host.get(name) for host in hosts]
-    sizes = [(each["size"] or "endless") if each else "no" for each in prints]
-    rank = next(rank for rank, each in enumerate(prints) if each != prints[0])
-    rank = next((rank for rank, size in enumerate(sizes) if size != sizes[0]), rank)
-    difference = (
-        f"rank 0 has {sizes[0]} examples and rank {rank} has {sizes[rank]}"
-        if sizes[0] != sizes[rank]
-        else f"ranks 0 and {rank} have as many examples, but not the same ones in the same order"
-    )
-    raise ConfigError(
-        f"The hosts disagree on {name}: {difference}. Every host needs the whole data, and reads "
-        "only its rows of it. Give all the same files, sort any listing, and seed any random "
-        "numbers without the rank."
-    )
-
-
-def _refuse_reshuffled(stored: Mapping[str, Fingerprint], ours: Mapping[str, Fingerprint]) -> None:
-    """A shuffle of more examples is another permutation, so its slices trade examples."""
-    lengths = {
-        name: (stored[name]["shuffled"], each["shuffled"])
-        for name, each in ours.items()
-        if name in stored and stored[name]["shuffled"] and each["shuffled"]
-    }
-    trained = [change for name, change in lengths.items() if name.startswith(_TRAIN)]
-    for name, (before, now) in lengths.items():
-        if before != now and not name.startswith(_TRAIN) and (before, now) in trained:
-            raise ConfigError(
-                f"{name} is a slice of a shuffled Grain data set that had {before} examples and "
-                f"now has {now}, so it would hold examples that were trained on. Shuffle and "
-                f"slice the first {before} as before, and concatenate the rest to the training "
-                "slice."
-            )
-
-
-def _warn_of_new_tokens(parts: Mapping[str, Any]) -> set[str]:
-    """Returns the names of the sources whose tokens differ from those of version 1."""
-    changed = {
-        name
-        for name, source in parts.items()
-        for each in (source, *wrapped_sources(source))
-        if isinstance(each, TokenizedSource) and each.counts.get(RETOKENIZED)
-    }
-    if changed:
-        logger.warning(
-            f"This run began with other tokens for {' and '.join(sorted(changed))}. A prompt and "
-            "its completion are now tokenized as one text, and start and end tokens are not "
-            "doubled. The run goes on with the new tokens, so it is not an exact continuation, and "
-            "the held-out examples may have moved. For an exact one, use the version that began it."
-        )
-    return changed
-
-
-def _warn(
-    stored: Mapping[str, Fingerprint], ours: Mapping[str, Fingerprint], random: set[str]
-) -> None:
-    if random:
-        logger.warning(
-            f"Each read of {' and '.join(sorted(random))} gives other examples, so only its length "
-            "can be checked, and a resume is not exact. Seed any random numbers by the index."
-        )
-    changes = []
-    for name, each in ours.items():
-        before = stored.get(name, each)
-        if before["size"] != each["size"]:
-            if not name.startswith(_TRAIN):  # The loader warns of that, with its effect.
-                changes.append(f"{name} had {before['size']} examples and has {each['size']}")
-        elif name not in random and _differ([before, each]):
-            changes.append(f"{name} has other contents")
-    if changes:
-        logger.warning(
-            f"The data has changed since this step was stored: {'; '.join(changes)}. The run goes "
-            "on with the new data."
-        )

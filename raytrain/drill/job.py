@@ -109,6 +109,8 @@ def _parallel(config: Config) -> ModelParallelConfig:
     sizes = {axis: 2 if size == -1 else size for axis, size in sizes.items()}
     if math.prod(sizes.values()) > MOST_DEVICES:
         sizes = {axis: 2 - size % 2 for axis, size in sizes.items()}
+    if math.prod(sizes.values()) > MOST_DEVICES:
+        sizes["context"] = 1
     return ModelParallelConfig(fsdp=-1 if sharded else 1, rules=theirs.rules, **sizes)
 
 

@@ -14,7 +14,8 @@ from raytrain.drill.faults import FAULTS, DrillRun
 from raytrain.drill.job import DrillJob
 from raytrain.errors import ConfigError, RaytrainError, did_you_mean
 from raytrain.records.history import read_events, read_metrics
-from raytrain.run.checkpoints import find_checkpoint, read_manifest
+from raytrain.run.checkpoint_paths import find_checkpoint
+from raytrain.run.checkpoints import read_manifest
 from raytrain.run.status import read_status
 from raytrain.session.incidents import RESIZED_TOLERANCE, is_same_value
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import logging
 import os
 import sys
 import threading
@@ -83,6 +84,11 @@ def as_rank_0(session: Session) -> Iterator[None]:
 
         console.catches_prints = False
         stack.enter_context(reporter.keeping_own_log(keep))
-        stack.enter_context(contextlib.redirect_stdout(_Copying(sys.stdout, console, keep)))  # type: ignore[type-var]
-        stack.enter_context(contextlib.redirect_stderr(_Copying(sys.stderr, console, keep)))  # type: ignore[type-var]
+        for name in ("stdout", "stderr"):
+            copying: Any = _Copying(stream := getattr(sys, name), console, keep)
+            setattr(sys, name, copying)
+            stack.callback(setattr, sys, name, stream)
+            for handler in logging.root.handlers:  # As `logging.basicConfig` in the job made them.
+                if isinstance(handler, logging.StreamHandler) and handler.stream is stream:
+                    stack.callback(handler.setStream, handler.setStream(copying))
         yield

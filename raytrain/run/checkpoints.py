@@ -15,10 +15,7 @@ import uuid
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from raytrain.errors import ConfigError, RaytrainError, did_you_mean
-from raytrain.records.history import locate
-from raytrain.records.summary import load_summary
-from raytrain.run.ownership import check_owner
+from raytrain.errors import ConfigError, RaytrainError
 from raytrain.storage.location import PARTIAL, Location, in_parallel
 
 if TYPE_CHECKING:
@@ -33,8 +30,6 @@ COMMIT = "commit_success.txt"
 METRICS = "metrics.json"
 MODEL_FILES = "model-files.zip"
 DAMAGE = "damaged.json"
-BEST = "best"
-"""Stands for the best step in a path. Nothing of this name is stored."""
 VALUES = "ocdbt_data/"
 TEMPORARY = ".orbax-checkpoint-tmp"
 
@@ -118,40 +113,6 @@ def set_aside_steps(folder: Location) -> list[str]:
     ]
 
 
-def find_folder(path: str | Location) -> Location:
-    """The checkpoints folder of a run; anything else is returned as it is."""
-    location = locate(path)
-    inside = location / "checkpoints"
-    if (bucket := _bucket_folder(location)) is None:
-        return inside if inside.list() else location
-    newest = load_summary(location).saved
-    if newest and is_committed(inside / newest.step):
-        return inside  # From before the run had a bucket, or copied from there.
-    if inside.list() and not (bucket / "checkpoints").list():
-        return inside
-    check_owner(bucket, location)
-    return bucket / "checkpoints"
-
-
-def expected_folder(run: Location) -> Location:
-    """Where a run saves its next checkpoint, by its `config.json`."""
-    return (_bucket_folder(run) or run) / "checkpoints"
-
-
-def _bucket_folder(run: Location) -> Location | None:
-    """The run's folder in a bucket for checkpoints alone, if its `config.json` names one."""
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        saved = (run / "config.json").read_json()
-        from raytrain.config.checkpoint import ObjectStoreConfig
-
-        store = ObjectStoreConfig(**saved["checkpoint"]["save_to_object_store"])
-        if store.enabled:
-            if not os.path.isfile(os.path.expanduser(store.credentials)):
-                store = store.replace(credentials="")  # Then the standard settings apply.
-            return bucket_location(store) / "{project}/{group}/{name}".format(**saved["job"])
-    return None
-
-
 def is_step(location: Location) -> bool:
     return not {MANIFEST, HEADER, COMMIT}.isdisjoint(location.list())
 
@@ -159,65 +120,6 @@ def is_step(location: Location) -> bool:
 def is_tree(location: Location) -> bool:
     """Whether a folder holds one tree of arrays, as an item does, rather than a step's items."""
     return (location / TREE).exists()
-
-
-def find_candidates(
-    path: str | os.PathLike[str] | Location, foreign: bool = False
-) -> list[Location]:
-    """The steps that a path to a step, a checkpoints folder or a run stands for, best first.
-
-    With `foreign`, a path to what plain Orbax wrote gives the tree of weights in its newest step.
-    """
-    location = locate(path)
-    if is_best_path(location):
-        return [_find_best(location)]
-    if _is_our_item(location):
-        raise ConfigError(
-            f"{location} is one item of a checkpoint, and cannot be verified alone. "
-            f"Name the step: {location.parent}"
-        )
-    if is_step(location) or is_tree(location):
-        steps = [location]
-    elif not (steps := candidates(find_folder(location)) or _orbax_steps(location)):
-        problem = "holds no committed checkpoint" if location.exists() else "does not exist"
-        raise ConfigError(
-            f"{location} {problem}. Name a run, its checkpoints folder or one step in that."
-        )
-    if not is_from_orbax(steps[0]):
-        return steps
-    if not foreign:
-        raise ConfigError(
-            f"{steps[0]} was not written by raytrain: it has no {MANIFEST}. checkpoint.load_path "
-            "and checkpoint.init can take the weights alone from a checkpoint of plain Orbax."
-        )
-    return [_tree_of_weights(steps[0])]
-
-
-def find_checkpoint(path: str | Location, foreign: bool = False) -> Location:
-    """The step that `path` names, or the newest one below it."""
-    return find_candidates(path, foreign)[0]
-
-
-def is_best_path(location: Location) -> bool:
-    """Whether a path names the best step of a folder, and no real folder that is called `best`."""
-    return location.name == BEST and not location.list()
-
-
-def _find_best(path: Location) -> Location:
-    above = path.parent
-    # A run that saves in a bucket has no checkpoints folder of its own.
-    folder = find_folder(
-        above.parent if above.name == "checkpoints" and not above.list() else above
-    )
-    if not (steps := committed_steps(folder)):
-        raise ConfigError(f"{path} names no step: {above} holds no committed checkpoint.")
-    if (best := best_step(folder)) is None:
-        metric, logged = ranking(folder, steps)[0], read_step_metrics(folder / steps[-1])
-        raise ConfigError(
-            f"{path} names no step: none was saved with a value of '{metric}', the run's "
-            f"checkpoint.best_metric. {did_you_mean(metric, logged) if logged else ''}".strip()
-        )
-    return folder / best
 
 
 def best_step(folder: Location) -> int | None:
@@ -249,23 +151,6 @@ def rank_steps(scores: Mapping[int, float], mode: str) -> list[int]:
     return [step for _, step in ranked]
 
 
-def _orbax_steps(folder: Location) -> list[Location]:
-    """The finished steps of a `CheckpointManager`, named like `step_0010`, newest first."""
-    named = [m for name in folder.list() if (m := re.fullmatch(r"([A-Za-z_]+_)?(\d+)", name))]
-    if len({match[1] for match in named}) > 1:
-        return []
-    steps = [folder / match[0] for match in sorted(named, key=lambda match: -int(match[2]))]
-    return [s for s in steps if is_from_orbax(s) and (s.is_local or is_committed(s))]
-
-
-def _is_our_item(location: Location) -> bool:
-    """Whether a folder is an item of a step that raytrain wrote, not a user's tree beside those."""
-    if not is_tree(location) or (location / HEADER).exists():
-        return False
-    run, items = _header(location.parent)
-    return location.name in items if run else (location.parent / MANIFEST).exists()
-
-
 def is_from_orbax(step: Location) -> bool:
     """Whether plain Orbax wrote it. A step of ours without its manifest is damaged instead."""
     if (step / MANIFEST).exists() or owner(step):
@@ -273,18 +158,6 @@ def is_from_orbax(step: Location) -> bool:
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         return is_tree(step) or "item_handlers" in (step / HEADER).read_json()
     return False
-
-
-def _tree_of_weights(step: Location) -> Location:
-    """The one tree in a step of plain Orbax that can hold the weights."""
-    if is_tree(step):
-        return step
-    trees = [name for name in step.list() if is_tree(step / name)]
-    likely = [name for name in trees if name in ("default", "model", "params", "state")] or trees
-    if len(likely) != 1:
-        advice = f" Add one of its items to the path: {', '.join(trees)}." if trees else ""
-        raise ConfigError(f"{step} has no single tree of arrays to take weights from.{advice}")
-    return step / likely[0]
 
 
 def _digest(version: Any, content: Any) -> str:
@@ -348,7 +221,8 @@ def read_step_metrics(step: Location) -> dict[str, float]:
         return {}
 
 
-def _header(step: Location) -> tuple[str | None, list[str]]:
+def read_header(step: Location) -> tuple[str | None, list[str]]:
+    """The run that wrote a step, and the step's items."""
     try:
         header = (step / HEADER).read_json()
         return header["custom_metadata"]["raytrain_run"], list(header["item_handlers"])
@@ -358,12 +232,12 @@ def _header(step: Location) -> tuple[str | None, list[str]]:
 
 def owner(step: Location) -> str | None:
     """The name of the run that wrote a step."""
-    return _header(step)[0]
+    return read_header(step)[0]
 
 
 def remove_step(step: Location, run: str) -> bool:
     """Delete a step if `run` wrote it. Whatever else was put in its folder stays."""
-    written_by, items = _header(step)
+    written_by, items = read_header(step)
     if written_by != run or os.path.islink(step.url):
         return False
     files = step.files()

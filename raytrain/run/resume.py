@@ -14,7 +14,7 @@ from raytrain.config.root import Config
 from raytrain.errors import ConfigError, RaytrainError, StorageError
 from raytrain.records.history import read_metrics, under_default_root
 from raytrain.records.summary import Saved, Summary, load_summary, rebuild_summary
-from raytrain.run import checkpoints, ownership
+from raytrain.run import checkpoint_paths, checkpoints, ownership
 from raytrain.run.checkpoints import Damaged
 from raytrain.run.leases import written_folders
 from raytrain.storage.kvstore import check_scheme
@@ -65,7 +65,7 @@ def absolute_path(path: str | os.PathLike[str] | None) -> str | None:
     if path is None:
         return None
     path = under_default_root(os.fspath(path))
-    is_here = os.path.exists(path.removesuffix(f"/{checkpoints.BEST}"))
+    is_here = os.path.exists(path.removesuffix(f"/{checkpoint_paths.BEST}"))
     return os.path.abspath(path) if is_here else path
 
 
@@ -100,7 +100,7 @@ def own_candidates(config: Config) -> list[Location]:
 def find_steps(config: Config, path: str | None) -> list[Location]:
     """The steps that `path` stands for, or else the job's own, best first."""
     if path is not None:
-        return checkpoints.find_candidates(locate(config, path), foreign=True)
+        return checkpoint_paths.find_candidates(locate(config, path), foreign=True)
     if steps := own_candidates(config):
         return steps
     raise ConfigError(
@@ -144,7 +144,7 @@ def _source(
     try:
         location = locate(config, path)
         check_scheme(location)
-        return first_whole(checkpoints.find_candidates(location, foreign), _meta)[:2]
+        return first_whole(checkpoint_paths.find_candidates(location, foreign), _meta)[:2]
     except RaytrainError as error:
         raise ConfigError(f"{setting}: {error}") from None
 

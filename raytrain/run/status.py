@@ -10,7 +10,8 @@ from raytrain import errors
 from raytrain.records.encoding import read_object, to_json
 from raytrain.records.history import locate, open_run
 from raytrain.records.summary import Summary, load_summary
-from raytrain.run.checkpoints import committed_steps, find_folder
+from raytrain.run.checkpoint_paths import find_folder
+from raytrain.run.checkpoints import committed_steps
 from raytrain.run.lease import live_holder, runs_here
 from raytrain.storage.location import Location, local_cache
 

@@ -48,7 +48,7 @@ class Undo:
         self._had: set[str] | None = None
         self._new_folders: set[Path] = set()
         for name in _OWN_FOLDERS:
-            self._note_missing(run / name)
+            self.note_missing(run / name)
 
     def will_write(self, file: Location, *, is_new: bool = False) -> None:
         """Remember a file's content before it is written. `is_new` says that it has none."""
@@ -56,7 +56,7 @@ class Undo:
             self._had = set(self._run.list())
         if file in self._contents:
             return
-        self._note_missing(file.parent)
+        self.note_missing(file.parent)
         try:
             self._contents[file] = None if is_new else file.read_bytes()
         except FileNotFoundError:
@@ -76,7 +76,8 @@ class Undo:
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
-    def _note_missing(self, folder: Location) -> None:
+    def note_missing(self, folder: Location) -> None:
+        """Have a folder removed again, if it does not exist now and is left empty."""
         if folder.is_local:
             path = Path(folder.url)
             self._new_folders.update(f for f in (path, *path.parents) if not os.path.lexists(f))

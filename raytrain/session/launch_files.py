@@ -30,6 +30,7 @@ class LaunchFiles:
         self._run = Location(config.job.run_dir)
         self.undo = Undo(self._run)
         self.logs = LogBook(self._run, config.cluster.hosts, self._write_file)
+        self.undo.note_missing(self._run / "logs" / self.logs.name)
         self._digest = hashlib.sha256(json.dumps(config.to_dict()).encode()).hexdigest()
         self._identity: dict[Location, bytes] = {}
         """The files that say what the run is, and where its checkpoints are."""

@@ -16,6 +16,7 @@ from raytrain.run.resume import check_launch
 from raytrain.session.finished import earlier_outcome
 from raytrain.sweep.grid import Combination
 from raytrain.tracebacks import user_traceback
+from raytrain.views.log_messages import showing_log
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ def check_all(
                 raise ConfigError(f"It is the same job as {twin}.")
             _build_model(config, built)
             config = config.replace(job=config.job.replace(name=f"{config.job.name}-{label}"))
-            is_finished = bool(earlier_outcome(config, check_launch(config, None, allow_changes)))
+            with showing_log(lambda level, text: None):  # Its launch will give these warnings.
+                is_finished = bool(
+                    earlier_outcome(config, check_launch(config, None, allow_changes))
+                )
             found = pickle.dumps(CodeBundle.collect(config))
             code = code if found == code else found  # Equal ones take their memory once.
             trials.append(Trial(config, code, dump_config(config), is_finished))

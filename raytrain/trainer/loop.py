@@ -162,7 +162,9 @@ class _Loop:
             **self.config.checkpoint.init,
         }
         models = pretrained_names(loaders.values())
-        if models and (problem := find_mismatch(models, self.sources.to_match_the_model())):
+        if models and (
+            problem := find_mismatch(models, self.sources.needing_the_models_tokenizer())
+        ):
             if self.engine.step == 0:
                 raise ConfigError(problem)
             if self.engine.rank == 0:

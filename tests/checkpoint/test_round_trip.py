@@ -12,7 +12,8 @@ import raytrain as rt
 from raytrain.checkpoint import orbax_adapter, reader
 from raytrain.checkpoint.load import verify
 from raytrain.distributed.checksum import MODULUS, checksum
-from raytrain.run.checkpoints import committed_steps, find_checkpoint, read_meta
+from raytrain.run.checkpoint_paths import find_checkpoint
+from raytrain.run.checkpoints import committed_steps, read_meta
 from tests.checkpoint.helpers import (
     Recording,
     abstract,

@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 
 from raytrain.records.history import read_events, read_metrics
-from raytrain.run.checkpoints import find_checkpoint, read_manifest
+from raytrain.run.checkpoint_paths import find_checkpoint
+from raytrain.run.checkpoints import read_manifest
 from raytrain.run.status import read_status
 from tests.clusters import eventually
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,10 +14,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from raytrain.run.comparison import list_runs
 from tests.clusters import eventually
 from tests.recovery.runs import END, is_gone
 
 pytestmark = pytest.mark.slow
+
+FORK_SERVER = "raytrain.host.fork_server"
 
 
 def free_ports(count):
@@ -81,3 +85,30 @@ def test_a_stopped_job_saves_and_frees_its_hosts_for_the_next(
 
     assert "Finished at step 40" in ray_job("submit", *job, "job.py")
     run.assert_identical(reference)
+
+
+@pytest.mark.endurance
+def test_a_submitted_sweep_fills_the_cluster_stops_and_resumes(ray_job, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    shutil.copy(Path(__file__).parents[1] / "commands/valley.py", code)
+    setting = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "120"}})
+    job = [f"--working-dir={code}", f"--runtime-env-json={setting}", "--", "raytrain", "sweep"]
+    job += ["valley.py", f"job.root={tmp_path}/runs", "--over", "trainer.seed=1,2,3"]
+    (tmp_path / "runs").mkdir()
+
+    def states():
+        return sorted((run["state"], run["step"] > 0) for run in list_runs(f"{tmp_path}/runs"))
+
+    endless = ["~trainer.max_iter", "~trainer.validation_iter", "trainer.logging_iter=100"]
+    ray_job("submit", "--no-wait", "--submission-id=first", *job, *endless)
+    eventually(lambda: states() == [("running", True)] * 2, every=1)
+    servers = [p for p in psutil.process_iter(["cmdline"]) if FORK_SERVER in p.info["cmdline"]]
+    servers = [p for p in servers if p.environ().get("RAY_JOB_STOP_WAIT_TIME_S") == "120"]
+    ray_job("stop", "first")
+    eventually(lambda: states() == [("stopped", True)] * 2, every=1)
+    assert len(servers) >= 3  # One server, and a worker of each run.
+    eventually(lambda: all(map(is_gone, servers)))
+
+    last = max(run["step"] for run in list_runs(f"{tmp_path}/runs")) + 2
+    output = ray_job("submit", *job, *endless[1:], f"trainer.max_iter={last}")
+    assert states() == [("finished", True)] * 3 and output.count("from a checkpoint") == 2

@@ -13,7 +13,8 @@ from raytrain.engine.saves import as_message
 from raytrain.protocol.messages import Metrics, Outcome, StepsDone
 from raytrain.records.history import read_metrics
 from raytrain.run import lease
-from raytrain.run.checkpoints import committed_steps, find_folder
+from raytrain.run.checkpoint_paths import find_folder
+from raytrain.run.checkpoints import committed_steps
 from raytrain.run.lease import Lease
 from raytrain.run.status import read_status
 from raytrain.storage.location import Location

@@ -18,7 +18,8 @@ from raytrain.protocol import messages
 from raytrain.protocol.commands import RescueTarget
 from raytrain.records.history import read_events, read_metrics
 from raytrain.records.summary import load_summary
-from raytrain.run.checkpoints import find_checkpoint, read_manifest
+from raytrain.run.checkpoint_paths import find_checkpoint
+from raytrain.run.checkpoints import read_manifest
 from raytrain.snapshot.buffers import descriptors_of
 from raytrain.snapshot.rescue import files, search, writer
 from raytrain.storage.location import Location

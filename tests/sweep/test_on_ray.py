@@ -11,7 +11,8 @@ import pytest
 
 import raytrain as rt
 from raytrain.records.history import read_events
-from raytrain.run.checkpoints import find_checkpoint, read_manifest
+from raytrain.run.checkpoint_paths import find_checkpoint
+from raytrain.run.checkpoints import read_manifest
 from raytrain.run.status import read_status
 from tests.clusters import eventually
 from tests.stores import s3  # noqa: F401
@@ -19,7 +20,7 @@ from tests.trainer.support import history
 
 pytestmark = pytest.mark.slow
 
-VALLEY = Path(__file__).parents[1] / "commands/valley.py"
+VALLEY, COUNTER = (Path(__file__).parents[1] / "commands" / n for n in ("valley.py", "counter.py"))
 TALK = "trainer.callbacks.talker"
 
 
@@ -110,3 +111,15 @@ def test_two_hosts_end_early_through_a_crash_and_are_scored_and_read(tmp_path, r
 
     scores = output_of(tmp_path, "eval", *job, "--checkpoint", f"{run}/checkpoints/best", "--json")
     assert json.loads(scores) == {k: v for k, v in history(run)[6].items() if k.startswith("val/")}
+
+
+@pytest.mark.endurance
+def test_one_rank_of_a_loop_finishes_both_through_the_driver(tmp_path):
+    """Rank 0 alone hears of a value that is logged between the logged steps."""
+    job = [COUNTER, f"job.root={tmp_path}", "cluster.hosts=2", "loop.logs_itself=true"]
+    job += ["trainer.max_iter=100000", "trainer.logging_iter=1000", "~checkpoint.save_iter"]
+    job += ["+trainer.callbacks.early={_target_: raytrain.EarlyStopping, patience: 2}"]
+    output_of(tmp_path, "launch", *job)
+    status = read_status(f"{tmp_path}/p/loops/counter")
+    assert "of step 6" in status["finish_reason"] and not status["incidents"]
+    assert 8 <= status["step"] == rt.load_state(status["run"]) < 100000

@@ -6,7 +6,8 @@ import jax
 import pytest
 
 import raytrain as rt
-from raytrain.run.checkpoints import find_checkpoint, read_manifest
+from raytrain.run.checkpoint_paths import find_checkpoint
+from raytrain.run.checkpoints import read_manifest
 from raytrain.snapshot.capture import Snapshotter
 from raytrain.trainer import runner
 from raytrain.trainer.loop import train

@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import time
+from typing import Any
 
 from loguru import logger
 
-from raytrain.errors import SnapshotCorrupt
+from raytrain.errors import ConfigError, SnapshotCorrupt, StorageError
 from raytrain.records.encoding import SEGMENTS_PER_LEASE, list_segments, read_lines
 from raytrain.records.summary import load_summary
-from raytrain.run.checkpoints import expected_folder
+from raytrain.run.checkpoint_paths import expected_folder
 from raytrain.run.resume import RescuedStep
 from raytrain.snapshot.rescue import files
 from raytrain.snapshot.rescue.files import Choice
@@ -108,6 +109,15 @@ def rescued_step(run: Location, after: int) -> int | None:
     """The step that a launch would try first. This waits for nothing, and verifies nothing."""
     found = _newer_than(after, run, expected_folder(run), load_summary(run).run_id)
     return found[0][1].snapshot.step if found else None
+
+
+def with_rescued_step(status: dict[str, Any]) -> dict[str, Any]:
+    """A run's status with `rescued_step`, which is None for a live run."""
+    step = None
+    if not status["driver"]:
+        with contextlib.suppress(ConfigError, StorageError):  # The status has a warning of that.
+            step = rescued_step(Location(status["run"]), max(status["checkpoints"], default=0))
+    return status | {"rescued_step": step}
 
 
 def delete_rescues(checkpoints: Location, before: tuple[float, float]) -> None:

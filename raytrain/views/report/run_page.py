@@ -15,6 +15,7 @@ from raytrain.records.history import read_events
 from raytrain.records.media import is_image_path
 from raytrain.records.summary import Summary
 from raytrain.run.status import current_summary, full_status
+from raytrain.snapshot.rescue.search import with_rescued_step
 from raytrain.storage.location import Location
 from raytrain.views.report.curves import NOT_DRAWN, thinned
 from raytrain.views.report.templates import render
@@ -25,7 +26,7 @@ MAX_SAMPLES = 24
 
 def run_page(run: Location) -> str:
     summary, holder = current_summary(run)
-    status = full_status(run, summary, holder)
+    status = with_rescued_step(full_status(run, summary, holder))
     columns, texts = read_columns(run)
     charts = _charts({name: each for name, each in columns.items() if name not in NOT_DRAWN})
     saved, details, ranks = _scan_events(run)
