@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import traceback
 from collections.abc import Mapping
@@ -43,6 +44,7 @@ def drive_trial(
 ) -> None:
     """Without an `address` it trains in this process. If the run fails, `errors` is told why."""
     os.setpgid(0, 0)  # The sweep passes signals on, and a second Ctrl-C would skip the save.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     in_background(_end_with_the_sweep)
     os.environ.clear()
     os.environ.update(environment)
@@ -52,8 +54,8 @@ def drive_trial(
         code = pickle.loads(job[0])
         code.install()
         drive(pickle.loads(job[1]), code, address, address is None, None, allow_changes, sweep)
-    except RunStopped as stop:
-        print(stop)
+    except (RunStopped, KeyboardInterrupt) as stop:
+        print(str(stop) or "Stopped before it began.")
     except Exception as error:
         print(f"error: {error}" if isinstance(error, RaytrainError) else traceback.format_exc())
         errors.send(str(error)[:2000] or type(error).__name__)

@@ -7,7 +7,7 @@ import secrets
 import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
@@ -43,11 +43,11 @@ class SweepRunner:
 
     def run_here(self, trials: Sequence[Trial], environment: Mapping[str, str]) -> None:
         """Without Ray, and so by default one after another."""
+        _start_server([])  # JAX reads its settings as it is imported, and each run has its own.
         self._run(trials, None, environment, lambda queued: self._parallel or 1)
 
     def run_on_ray(self, trials: Sequence[Trial], address: str | None) -> None:
-        _PROCESSES.set_forkserver_preload(_IMPORTED_ONCE)
-        forkserver.ensure_running()  # It imports while the cluster starts.
+        _start_server(_IMPORTED_ONCE)  # It imports while the cluster starts.
         configs = [trial.config for trial in trials]
         cpus = self._parallel * max(map(cpus_needed, configs)) if self._parallel else _cores()
         with connect_to(address, lambda: private_cluster(configs, cpus)):
@@ -118,6 +118,20 @@ class SweepRunner:
                 each.process.terminate()
             for each in self._running:
                 each.process.join()
+
+
+def _start_server(modules: list[str]) -> None:
+    """Start the server that forks the drivers, deaf to SIGTERM.
+
+    `ray job stop` sends that to every process, and only the server can tell when a driver ends.
+    """
+    _PROCESSES.set_forkserver_preload(modules)
+    resource_tracker.ensure_running()  # Or it would unblock the signal as the server starts.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _cores() -> int:

@@ -102,12 +102,13 @@ def test_a_submitted_sweep_fills_the_cluster_stops_and_resumes(ray_job, tmp_path
     endless = ["~trainer.max_iter", "~trainer.validation_iter", "trainer.logging_iter=100"]
     ray_job("submit", "--no-wait", "--submission-id=first", *job, *endless)
     eventually(lambda: states() == [("running", True)] * 2, every=1)
-    servers = [p for p in psutil.process_iter(["cmdline"]) if FORK_SERVER in p.info["cmdline"]]
-    servers = [p for p in servers if p.environ().get("RAY_JOB_STOP_WAIT_TIME_S") == "120"]
+    everyone = psutil.process_iter(["cmdline", "environ"], ad_value=[])
+    forking = (each for each in everyone if FORK_SERVER in each.info["cmdline"])
+    (server,) = (each for each in forking if "RAY_JOB_STOP_WAIT_TIME_S" in each.info["environ"])
+    assert len(server.children()) >= 2, "The workers of both runs are its forks."
     ray_job("stop", "first")
     eventually(lambda: states() == [("stopped", True)] * 2, every=1)
-    assert len(servers) >= 3  # One server, and a worker of each run.
-    eventually(lambda: all(map(is_gone, servers)))
+    eventually(lambda: is_gone(server))
 
     last = max(run["step"] for run in list_runs(f"{tmp_path}/runs")) + 2
     output = ray_job("submit", *job, *endless[1:], f"trainer.max_iter={last}")
