@@ -198,9 +198,9 @@ class HeldOutConfig(Config):
         return {"val": train.replace(source=source, shuffle=None)}
 
     def _with_overrides(self, overrides: Iterable[str]) -> Self:
-        keys = {each: parse_override(each).keys for each in overrides if each != "--"}
-        inside = [each for each in keys if keys[each][0] == "dataloader_val"]
-        fields = {keys[each][1:] for each in inside}
+        overrides = [each for each in overrides if each != "--"]
+        inside = [each for each in overrides if parse_override(each).keys[0] == "dataloader_val"]
+        fields = {parse_override(each).keys[1:] for each in inside}
         is_edit = all(path and path[0] in DataConfig.model_fields for path in fields)
         is_new_source = fields & {("source",), ("source", "_target_")}
         if self.dataloader_val is not None or not inside or not is_edit or is_new_source:
