@@ -8,13 +8,15 @@ from loguru import logger
 
 from raytrain.callbacks.base import Callback, Context
 from raytrain.errors import ConfigError, did_you_mean
+from raytrain.records.bests import is_validation, named_mode
 
 
 class EarlyStopping(Callback):
     """Finishes the run when a logged metric has not improved `patience` times in a row.
 
-    A value improves if it beats the best so far by more than `min_delta`. `metric` and `mode` are
-    by default `checkpoint.best_metric` and `checkpoint.best_mode`.
+    A value improves if it beats the best so far by more than `min_delta`. `metric` is by default
+    `checkpoint.best_metric`, and has `checkpoint.best_mode`. Another needs a `mode`, "min" or "max",
+    unless its name tells, as those of a loss or an accuracy do.
     """
 
     def __init__(
@@ -35,6 +37,8 @@ class EarlyStopping(Callback):
         self._patience, self._min_delta = patience, min_delta
         self._seen: dict[str, Any] = {}
         """What is `watched`, its `best` value and that one's `step`, and the `misses` since."""
+        self._names: set[str] = set()
+        """What has been logged in its place."""
         self._has_warned = False
 
     def state_dict(self) -> Mapping[str, Any]:
@@ -46,15 +50,16 @@ class EarlyStopping(Callback):
     def on_train_start(self, ctx: Context) -> None:
         config, settings = ctx.config, ctx.config.checkpoint
         self.metric = self._metric or settings.best_metric
-        if self._mode is None and self.metric != settings.best_metric and "loss" not in self.metric:
+        is_ranking = self.metric == settings.best_metric
+        self.mode = self._mode or (settings.best_mode if is_ranking else named_mode(self.metric))
+        if self.mode is None:
             raise ConfigError(
                 f"EarlyStopping: say with mode='min' or 'max' how {self.metric} improves."
             )
-        self.mode = self._mode or (
-            settings.best_mode if self.metric == settings.best_metric else "min"
-        )
         if self._seen.get("watched") != [self.metric, self.mode]:
             self._seen = {"watched": [self.metric, self.mode], "best": None, "misses": 0}
+        if self._seen["misses"] >= self._patience:  # Another run goes on from one that it ended.
+            self._seen["misses"] = 0
         validates = config.validation_sets and config.trainer.run_validation
         is_never_logged = not (validates and config.trainer.validation_iter)
         if config.loop is None and self.metric.startswith("val/") and is_never_logged:
@@ -66,7 +71,9 @@ class EarlyStopping(Callback):
     def on_log(self, ctx: Context) -> None:
         seen, value = self._seen, ctx.record.get(self.metric)
         if not isinstance(value, int | float):
-            self._warn_if_misnamed(ctx)
+            self._names.update(ctx.record)
+            if is_validation(self.metric) and any(map(is_validation, ctx.record)):
+                self._warn_if_never_seen(f"step {ctx.step} did not log")
             return
         sign = 1 if self.mode == "max" else -1
         gain = math.inf if seen["best"] is None else sign * (value - seen["best"])
@@ -82,14 +89,12 @@ class EarlyStopping(Callback):
                     f"{self.metric} has not improved on {seen['best']:.6g} of step {seen['step']}"
                 )
 
-    def _warn_if_misnamed(self, ctx: Context) -> None:
-        """Warn once if the metrics of its kind have been logged without it."""
-        is_validation = self.metric.startswith("val/")
-        siblings = [name for name in ctx.record if name.startswith("val/") == is_validation]
-        is_due = bool(siblings) if is_validation else "loss" in ctx.record and not ctx.config.loop
-        if is_due and not (self._has_warned or self._seen["misses"] or "step" in self._seen):
+    def on_train_end(self, ctx: Context) -> None:
+        if self._names:
+            self._warn_if_never_seen("was never logged")
+
+    def _warn_if_never_seen(self, problem: str) -> None:
+        if not (self._has_warned or self._seen["misses"] or "step" in self._seen):
             self._has_warned = True
-            logger.warning(
-                f"EarlyStopping watches '{self.metric}', which step {ctx.step} did not log. "
-                + did_you_mean(self.metric, siblings)
-            )
+            hint = did_you_mean(self.metric, self._names - {"step"})
+            logger.warning(f"EarlyStopping watches '{self.metric}', which {problem}. {hint}")

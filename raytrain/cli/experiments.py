@@ -105,7 +105,7 @@ def sweep(
     from raytrain.storage.location import Location
     from raytrain.sweep.checks import check_all
     from raytrain.sweep.grid import combinations
-    from raytrain.sweep.results import describe_trials
+    from raytrain.sweep.results import describe_trials, drift_warning, unsaved_best
     from raytrain.sweep.runner import SweepRunner
 
     grid = combinations(over or (), overrides or ())
@@ -119,6 +119,8 @@ def sweep(
         Location(trials[0].config.job.run_dir).parent,
     )
     say(f"{count(len(trials), 'run')} in {group}, of which {len(todo)} unfinished.")
+    if warning := drift_warning(trials):
+        say(warning)
     if dry_run:
         names = [trial.name for trial in trials]
         print(to_json(names, indent=2) if as_json else "\n".join(names))
@@ -130,10 +132,12 @@ def sweep(
         return describe_trials(trials, runner.errors, modes)
 
     try:
-        _print_runs(describe, sort, mode, as_json, is_brief=True)
+        ranked, metric = _print_runs(describe, sort, mode, as_json, is_brief=True)
     except ConfigError as error:  # A mistyped metric must not cost the table.
         say(str(error))
-        _print_runs(describe, None, None, as_json, is_brief=True)
+        ranked, metric = _print_runs(describe, None, None, as_json, is_brief=True)
+    for note in filter(None, [unsaved_best(ranked[0], metric), todo and warning]):
+        say(note)
     if runner.signal:
         raise RunStopped("The sweep was stopped. Run it again to resume.", runner.signal)
     if runner.errors:
@@ -157,9 +161,10 @@ def runs(
     folder = locate(root or JobConfig().root)
     # Before the first launch, the default root does not exist.
     is_there = root or folder.exists()
-    if not _print_runs(
+    found, _ = _print_runs(
         lambda modes: list_runs(folder, modes) if is_there else [], sort, mode, as_json
-    ):
+    )
+    if not (found or as_json):
         print(f"There are no runs under {folder}.")
 
 
@@ -169,8 +174,8 @@ def _print_runs(
     mode: str | None,
     as_json: bool,
     is_brief: bool = False,
-) -> bool:
-    """Returns whether it printed anything. A brief table is always sorted."""
+) -> tuple[Entries, str]:
+    """Returns the runs in their order, and the metric that is shown. A brief table is always sorted."""
     from raytrain.records.encoding import to_json
     from raytrain.run import comparison
 
@@ -189,7 +194,7 @@ def _print_runs(
         from raytrain.views.runs import runs_table
 
         print(runs_table(entries, metric, best, is_brief=is_brief))
-    return as_json or bool(entries)
+    return entries, metric
 
 
 def report(

@@ -29,8 +29,7 @@ def find_problems(config: "Config", to_train: bool) -> list[Problem]:
 def _length_problems(config: "Config") -> Iterator[Problem]:
     trainer, schedule = config.trainer, config.scheduler
     if trainer.max_epochs and trainer.max_iter:
-        advice = "Remove that with ~trainer.max_iter."
-        yield ("trainer", "max_epochs"), f"takes the place of trainer.max_iter. {advice}"
+        yield ("trainer", "max_epochs"), "takes the place of trainer.max_iter. Set only one."
     if trainer.max_epochs and not config.dataloader_train:
         yield ("trainer", "max_epochs"), "needs a dataloader_train. Set trainer.max_iter instead."
     if isinstance(schedule, SchedulerConfig) and schedule.lacks_steps and not trainer.max_epochs:

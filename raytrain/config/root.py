@@ -154,7 +154,14 @@ class Config(Section):
 
     def _with_overrides(self, overrides: Iterable[str]) -> Self:
         config, paths = apply_overrides(type(self), self, overrides)
-        return config.noting(self._folder, self._overridden | paths)
+        return config._with_one_length(paths).noting(self._folder, self._overridden | paths)
+
+    def _with_one_length(self, overridden: frozenset[str]) -> Self:
+        """An override of `trainer.max_iter` or of `trainer.max_epochs` replaces the other."""
+        older = [name for name in ("max_iter", "max_epochs") if f"trainer.{name}" not in overridden]
+        if len(older) == 1 and self.trainer.max_iter and self.trainer.max_epochs:
+            return self.replace(trainer=self.trainer.replace(**dict.fromkeys(older)))
+        return self
 
     def validate(self, *, to_train: bool = True) -> None:  # type: ignore[override]
         """Raise a ConfigError for whatever the config alone shows to be wrong.

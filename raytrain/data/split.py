@@ -57,7 +57,7 @@ def key_past_header(tokens: np.ndarray, length: int, fraction: float) -> int:
         if place < n * a:
             break
         ending = tokens[n * length - min(length, _DRAW_TOKENS) : n * length]
-        place = n * a + file_key(np.append(ending, n)) % (b - n * a)
+        place = n * a + file_key(np.append(ending.astype(np.int64), n)) % (b - n * a)
     return b - 1 - place
 
 

@@ -28,6 +28,15 @@ class Result:
     """The checkpoint of the last step, as a path or URL."""
 
 
+@dataclass(frozen=True)
+class InSweep:
+    """What a launch knows of the sweep that it is part of."""
+
+    id: str
+    code_digest: str
+    """It is recorded, so that a later sweep can tell whether the job's code has changed."""
+
+
 def launch(
     config: Config,
     address: str | None = None,
@@ -68,10 +77,11 @@ def drive(
     local: bool,
     resume: str | None,
     allow_changes: bool,
-    sweep: str | None = None,
+    sweep: InSweep | None = None,
 ) -> Result:
     """Be the driver of one launch, of a config that has been checked and is `in_steps`."""
     session = Session(config)
+    session.files.code_digest = sweep and sweep.code_digest
     pickled = b"" if local else dump_config(config)
     archive = code.archive(session.webhook) if code and config.upload_reproducible_setup else None
     check = partial(check_launch, config, resume, allow_changes, session.rescues.find_at_launch)
@@ -84,7 +94,7 @@ def drive(
             with connect(config, address):
                 from raytrain.driver.on_ray import train_on_ray
 
-                outcome = train_on_ray(session, code, pickled, resume, sweep)
+                outcome = train_on_ray(session, code, pickled, resume, sweep and sweep.id)
         session.outcome = outcome
     checkpoint = checkpoints_location(config) / outcome.step
     if session.found.checkpoint and session.found.step == outcome.step and not checkpoint.exists():

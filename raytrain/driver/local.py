@@ -113,6 +113,6 @@ def train_here(session: Session, resume: str | None) -> Outcome:
             raise
         session.reporter.console.print(failure.detail)
         name = type(error).__name__
-        raise RunFailed(f"Rank 0 raised {name}; see the traceback above.") from error
+        raise RunFailed(f"Rank 0 raised {name}. Its traceback is in the log.") from error
     finally:
         over.set()

@@ -45,6 +45,7 @@ def load_unchecked(path: str | os.PathLike[str], overrides: Iterable[str] = ()) 
             paths = config.overridden
         else:
             config, paths = apply_overrides(Config, _read_yaml(file), overrides)
+            config = config._with_one_length(paths)
     return config.noting(folder, paths)
 
 

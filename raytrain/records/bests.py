@@ -13,6 +13,7 @@ KEPT_RECORDS = 8
 
 _FORGOTTEN = (-1, 0.0)
 """Stands first in a list of records, in place of those that were dropped."""
+_FALLING = re.compile(r"(?i)loss|err|perplexity|(^|[^a-z])(cer|mae|r?mse|nll|ppl|wer)($|[^a-z])")
 _RISING = re.compile(
     r"(?i)(^|[^a-z])(acc|accuracy|auc|auroc|bleu|correct|dice|em|f1|m?iou|m?ap|mrr|ndcg|precision"
     r"|psnr|r2|recall|returns?|rewards?|rouge[a-z]*|score|ssim|success|top)($|[^a-z])"
@@ -26,9 +27,9 @@ def is_validation(name: str) -> bool:
     )
 
 
-def likely_mode(name: str) -> str:
-    """ "max" for a name such as accuracy, and otherwise "min"."""
-    return "max" if _RISING.search(name) and not re.search("loss|err", name) else "min"
+def named_mode(name: str) -> str | None:
+    """Which end of a metric is the best, "min" or "max", if its name tells."""
+    return "min" if _FALLING.search(name) else "max" if _RISING.search(name) else None
 
 
 class Bests(BaseModel):

@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain import errors
 from raytrain.config.pretty import is_leaf, show
-from raytrain.records.bests import is_validation, likely_mode
+from raytrain.records.bests import is_validation, named_mode
 from raytrain.records.encoding import NON_FINITE, read_object
 from raytrain.records.history import locate
 from raytrain.records.summary import Summary
@@ -71,7 +71,7 @@ def describe_runs(runs: Sequence[Location], modes: Mapping[str, str] | None = No
 def _describe(run: Location, modes: Mapping[str, str]) -> Entry:
     try:
         summary, config = current_summary(run)[0], read_object(run / "config.json") or {}
-        settings = dict(_flatten({k: v for k, v in config.items() if k not in _NOT_SETTINGS}))
+        settings = dict(flat_settings({k: v for k, v in config.items() if k not in _NOT_SETTINGS}))
         metric = settings.get("checkpoint.best_metric", "val/loss")
         modes = {metric: settings.get("checkpoint.best_mode", "min"), **modes}
         metrics = {k: float(v) if v in NON_FINITE else v for k, v in summary.metrics.items()}
@@ -95,18 +95,20 @@ def _describe(run: Location, modes: Mapping[str, str]) -> Entry:
         } | known
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat_settings(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each setting by the path that an override would name it by."""
     for key, value in tree.items():
         if isinstance(value, dict) and not is_leaf(value):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flat_settings(value, f"{prefix}{key}.")
         elif value is not None and value != {}:
             yield prefix + key, show(value) if isinstance(value, dict | list) else value
 
 
 def _best_values(run: Location, summary: Summary, modes: Mapping[str, str]) -> Entry:
     """For each validation metric: its `mode`, its best `value`, and the `step` of that."""
-    wanted = {n: modes.get(n) or likely_mode(n) for n in summary.metrics if is_validation(n)}
+    wanted = {
+        n: modes.get(n) or named_mode(n) or "min" for n in summary.metrics if is_validation(n)
+    }
     found = {name: summary.bests.best(name, mode) for name, mode in wanted.items()}
     if wanted and not (summary.bests.is_complete and wanted.keys() <= summary.bests.records.keys()):
         import numpy as np
@@ -166,7 +168,7 @@ def main_metric(entries: Sequence[Entry]) -> str:
 def mode_of(entries: Sequence[Entry], metric: str) -> str:
     """Whether the lowest value of `metric` is the best, or the highest, as the runs have it."""
     modes = (entry["best_mode"] for entry in entries if entry.get("best_metric") == metric)
-    return next(modes, likely_mode(metric))
+    return next(modes, named_mode(metric) or "min")
 
 
 def best_first(entries: Sequence[Entry], metric: str, mode: str) -> list[Entry]:

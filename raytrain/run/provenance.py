@@ -13,7 +13,9 @@ from raytrain.records.encoding import FORMAT, to_json
 from raytrain.redaction import redact_argument
 
 
-def provenance_files(config: Config, archive: bytes | None) -> dict[str, bytes]:
+def provenance_files(
+    config: Config, archive: bytes | None, code_digest: str | None = None
+) -> dict[str, bytes]:
     """The files of this launch's folder under `job_runs/`, by their path in the run folder."""
     now = datetime.now(UTC)
     folder = f"job_runs/{now:%Y%m%dT%H%M%S.%fZ}"
@@ -27,6 +29,7 @@ def provenance_files(config: Config, archive: bytes | None) -> dict[str, bytes]:
         "python": platform.python_version(),
         "packages": _packages(),
         "git": _git_state(),
+        **({"code_digest": code_digest} if code_digest else {}),
     }
     files = {
         f"{folder}/launch.json": to_json(launch, indent=2).encode(),

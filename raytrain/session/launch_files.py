@@ -31,13 +31,14 @@ class LaunchFiles:
         self.undo = Undo(self._run)
         self.logs = LogBook(self._run, config.cluster.hosts, self._write_file)
         self.undo.note_missing(self._run / "logs" / self.logs.name)
+        self.code_digest: str | None = None
         self._digest = hashlib.sha256(json.dumps(config.to_dict()).encode()).hexdigest()
         self._identity: dict[Location, bytes] = {}
         """The files that say what the run is, and where its checkpoints are."""
         self._journaled, self._repairs = 0, 0
 
     def begin(self, found: Resumption, archive: bytes | None) -> None:
-        for name, content in provenance_files(self._config, archive).items():
+        for name, content in provenance_files(self._config, archive, self.code_digest).items():
             self.undo.will_write(self._run / name, is_new=True)
             (self._run / name).write_bytes(content)
         self._keep_foreign_files()

@@ -11,6 +11,7 @@ from loguru import logger
 from raytrain.clock import Clock
 from raytrain.config.root import Config
 from raytrain.records import formatting
+from raytrain.records.bests import is_validation
 from raytrain.run.checkpoints import run_name
 from raytrain.trackers import webhook
 
@@ -58,6 +59,10 @@ class Outbox:
             logger.warning(f"A message to notify.webhook was not sent: {reason}.")
 
 
+def _is_shown(name: str, value: Any) -> bool:
+    return isinstance(value, int | float) and (name == "loss" or is_validation(name))
+
+
 class Notifier:
     """A `reporter.Listener`. Call `review` every few seconds, since a wait sends no events."""
 
@@ -67,6 +72,8 @@ class Notifier:
         self._sent: deque[float] = deque()
         self._held_back = 0
         self._incidents: set[Any] = set()
+        self._last_cause = ""
+        self._latest: dict[str, float] = {}
         self._waiting_since: float | None = None
         self._waiting_for = self._storage_wait = ""
         self._furthest, self._progressed = 0, self._now()
@@ -74,11 +81,13 @@ class Notifier:
         """Which of the waits under way have had their message."""
         self._lock = threading.RLock()
 
-    def metrics(self, step: int, values: Mapping[str, Any]) -> None: ...
+    def metrics(self, step: int, values: Mapping[str, Any]) -> None:
+        self._latest |= {name: v for name, v in values.items() if _is_shown(name, v)}
 
     def event(self, kind: str, fields: Mapping[str, Any]) -> None:
         if kind == "incident" and fields.get("id") not in self._incidents:
             self._incidents.add(fields.get("id"))
+            self._last_cause = fields.get("cause") or ""
             self._tell(
                 "incident", f"Incident: {formatting.incident_title(fields)}. {fields.get('cause')}"
             )
@@ -113,9 +122,12 @@ class Notifier:
 
     def end(self, state: str, message: str, metrics: Mapping[str, float]) -> None:
         """`state` is finished, failed or stopped."""
-        shown = (n for n in metrics if n == "loss" or (n.startswith("val/") and "/weight" not in n))
-        figures = ", ".join(f"{name} {formatting.number(metrics[name])}" for name in shown)
-        self._tell(state, f"{'Failed: ' * (state == 'failed')}{message}\n{figures}", is_last=True)
+        self.metrics(0, metrics)
+        figures = ", ".join(f"{name} {formatting.number(v)}" for name, v in self._latest.items())
+        if state == "failed":
+            is_news = self._last_cause not in message
+            message = f"Failed: {message}" + f"\nThe last fault: {self._last_cause}" * is_news
+        self._tell(state, f"{message}\n{figures}", is_last=True)
 
     def _tell_once(self, event: str, text: str) -> None:
         if event not in self._told and self._has_room():  # Or it is told once there is room.

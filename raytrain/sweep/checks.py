@@ -14,6 +14,7 @@ from raytrain.jobfile.loading import load_config
 from raytrain.records.formatting import count
 from raytrain.run.resume import check_launch
 from raytrain.session.finished import earlier_outcome
+from raytrain.sweep.drift import code_digest, drift
 from raytrain.sweep.grid import Combination
 from raytrain.tracebacks import user_traceback
 from raytrain.views.log_messages import showing_log
@@ -26,7 +27,10 @@ class Trial:
     config: Config
     pickled_code: bytes
     pickled_config: bytes
+    code_digest: str
     is_finished: bool
+    drift: list[str]
+    """What has changed since an earlier sweep trained it."""
 
     @property
     def name(self) -> str:
@@ -53,9 +57,11 @@ def check_all(
                 is_finished = bool(
                     earlier_outcome(config, check_launch(config, None, allow_changes))
                 )
-            found = pickle.dumps(CodeBundle.collect(config))
+            found = pickle.dumps(bundle := CodeBundle.collect(config))
             code = code if found == code else found  # Equal ones take their memory once.
-            trials.append(Trial(config, code, dump_config(config), is_finished))
+            digest = code_digest(config, bundle)
+            changed = drift(config, digest, is_finished)
+            trials.append(Trial(config, code, dump_config(config), digest, is_finished, changed))
         except RaytrainError as error:
             problems[str(error)].append(label)
     if len(problems) == 1 and not trials:

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import TextIO
 
 from raytrain.clock import in_background
-from raytrain.driver.launch import drive
+from raytrain.driver.launch import InSweep, drive
 from raytrain.errors import RaytrainError, RunStopped
 from raytrain.host.output import LineBuffer
 
@@ -34,7 +34,7 @@ class _Labelled(io.TextIOBase):
 
 
 def drive_trial(
-    sweep: str,
+    sweep: InSweep,
     name: str,
     job: tuple[bytes, bytes],
     address: str | None,

@@ -30,7 +30,7 @@ class Axis(NamedTuple):
 
 class Combination(NamedTuple):
     label: str
-    """Such as `learning_rate=0.01,width=64`. It depends on no other combination."""
+    """Such as `learning_rate=0.01,width=64`. It depends on no other value, nor on the order."""
     overrides: list[str]
 
 
@@ -49,7 +49,7 @@ def combinations(over: Sequence[str], fixed: Sequence[str]) -> list[Combination]
     names = short_names(paths)
     return [
         Combination(
-            _bounded(",".join(f"{_word(names[a.path])}={_word(value)}" for a, value in chosen)),
+            _bounded(",".join(sorted(f"{_word(names[a.path])}={_word(v)}" for a, v in chosen))),
             [f"{axis.key}={value}" for axis, value in chosen],
         )
         for chosen in itertools.product(*([(axis, v) for v in axis.values] for axis in axes))

@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 from raytrain.cluster.connect import connect_to, cpus_needed, private_cluster
+from raytrain.driver.launch import InSweep
 from raytrain.sweep.checks import Trial
 from raytrain.sweep.driver_process import drive_trial
 
@@ -80,7 +81,15 @@ class SweepRunner:
     def _start(self, trial: Trial, address: str | None, environment: dict[str, str]) -> None:
         ours, theirs = _PROCESSES.Pipe(duplex=False)
         job = trial.pickled_code, trial.pickled_config
-        arguments = self._id, trial.name, job, address, self._allow_changes, environment, theirs
+        arguments = (
+            InSweep(self._id, trial.code_digest),
+            trial.name,
+            job,
+            address,
+            self._allow_changes,
+            environment,
+            theirs,
+        )
         process = _PROCESSES.Process(target=drive_trial, args=arguments)
         process.start()
         theirs.close()

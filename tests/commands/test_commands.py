@@ -27,7 +27,7 @@ def test_a_run_that_ends_early_is_scored_read_and_reported(cli, root, webhook): 
     assert (status["state"], status["step"], status["finish_reason"]) == ("finished", 10, why)
     assert why in (shown := cli("status", run)) and f"raytrain logs {root}/{run}" in shown
     assert webhook.texts == [
-        f"{run}: Finished at step 10: {why}.\nval/loss 16, val/w 10, val/rows 4, loss -9"
+        f"{run}: Finished at step 10: {why}.\nloss -9, val/loss 16, val/w 10, val/rows 4"
     ]
 
     rows = json.loads(cli("checkpoints", run, "--json"))

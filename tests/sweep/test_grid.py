@@ -1,10 +1,13 @@
+import shutil
 from pathlib import Path
 
 import pytest
 
 import raytrain as rt
+from raytrain.driver.launch import InSweep, drive
 from raytrain.sweep.checks import check_all
 from raytrain.sweep.grid import combinations
+from raytrain.sweep.results import drift_warning
 
 VALLEY = str(Path(__file__).parents[1] / "commands/valley.py")
 
@@ -49,8 +52,25 @@ def test_every_bad_combination_is_named_before_anything_is_written(tmp_path):
 
     said = refusal("model.size=1,-1", "trainer.grad_accum_iter=1,3")
     assert said.startswith("3 combinations of 4 cannot run")
-    assert "size=1,grad_accum_iter=3\nsize=-1,grad_accum_iter=3\n  dataloader_train.batch" in said
-    assert "size=-1,grad_accum_iter=1\n  " in said
+    assert "grad_accum_iter=3,size=1\ngrad_accum_iter=3,size=-1\n  dataloader_train.batch" in said
+    assert "grad_accum_iter=1,size=-1\n  " in said
     assert "same job as learning_rate=0.1" in refusal("scheduler.learning_rate=0.1,1e-1")
     assert refusal("trainer.sed=1,2").count("Did you mean 'seed'") == 1
     assert not any(tmp_path.iterdir())
+
+
+def test_runs_that_were_trained_or_scored_otherwise_are_named(tmp_path):
+    job, grid = shutil.copy(VALLEY, tmp_path), combinations(["trainer.seed=1,2"], [])
+
+    def check(*overrides):
+        return check_all(
+            job, [f"job.root={tmp_path}", "trainer.max_iter=1", *overrides], grid, False
+        )
+
+    first, _ = check()
+    drive(first.config, None, None, True, None, False, InSweep("id", first.code_digest))
+    (tmp_path / "unrelated.py").write_text("x = 1")
+    assert [trial.is_finished for trial in check()] == [True, False] and not drift_warning(check())
+    Path(job).write_text(Path(job).read_text().replace("** 2", "** 4"))
+    warning = drift_warning(check("dataloader_val.source.value=7"))
+    assert "(valley-seed=1): the job's code, dataloader_val.source.value." in warning

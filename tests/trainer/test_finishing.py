@@ -41,19 +41,23 @@ def test_patience():
     assert ending([3, 2, 2, None, 1, 5, None, 1, 0], patience=2) == 8
     assert ending([3, 2.95, 2.91, 2.8, 2.75], patience=3, min_delta=0.1) is None
     assert ending([3, 2.95, 2.91], patience=2, min_delta=0.1) == 3
-    assert ending([1, 2, 1], "val/accuracy", patience=1, mode="max") == 3
+    assert ending([1, 2, 1], "val/accuracy", patience=1) == 3
     assert ending([math.nan, 1, -math.inf, math.nan], patience=2) == 4
 
 
 def test_a_callback_that_could_never_stop_or_would_stop_wrongly_says_so(warnings):
     with pytest.raises(rt.ConfigError, match="mode='min' or 'max'"):
-        ending([1], "val/accuracy")
+        ending([1], "val/size")
     with pytest.raises(rt.ConfigError, match="does not validate"):
         rt.EarlyStopping().on_train_start(SimpleNamespace(config=job()))
     ctx = SimpleNamespace(config=job(**VALIDATED), step=1, record={"val/loss": 1.0})
-    (callback := rt.EarlyStopping("val/losss")).on_train_start(ctx)
+    (callback := rt.EarlyStopping("val_loss")).on_train_start(ctx)
     callback.on_log(ctx)
     assert "Did you mean 'val/loss'" in warnings[0]
+    (callback := rt.EarlyStopping("reward")).on_train_start(ctx)
+    callback.on_log(ctx)
+    callback.on_train_end(ctx)
+    assert "'reward', which was never logged" in warnings[1]
 
 
 class Interrupter(rt.Callback):
@@ -99,6 +103,12 @@ def test_the_best_steps_and_the_patience_outlast_a_relaunch(tmp_path):
     run = rt.launch(valley(tmp_path, *words), local=True).run_dir
     assert read_status(run)["checkpoints"] == [4, 6, 10]
     assert rt.load_params(f"{run}/checkpoints/best")["w"][0] == 6
+    assert (
+        rt.launch(
+            valley(tmp_path, *words, "job.name=on", "trainer.max_iter=30"), local=True, resume=run
+        ).step
+        == 14
+    )
 
 
 def test_a_stored_run_that_ended_early_opens_and_stays_finished(tmp_path):
@@ -118,6 +128,9 @@ def test_epochs_and_a_schedule_take_their_steps_from_the_data():
         found = in_steps(config.override(f"trainer.max_epochs={epochs}"))
         assert (found.trainer.max_iter, found.scheduler.steps) == (steps, steps)
     assert in_steps(config.override("trainer.max_iter=7")).scheduler.steps == 7
+    by_epochs = config.override("trainer.max_iter=7").override("trainer.max_epochs=1")
+    assert in_steps(by_epochs).trainer.max_iter == 10
+    assert in_steps(by_epochs.override("trainer.max_iter=3")).trainer.max_iter == 3
     stream = rt.DataConfig(
         source=rt.lazy(rt.Stream, make=lambda shard, shards: [shard], shards=1), batch_size=1
     )
@@ -126,7 +139,7 @@ def test_epochs_and_a_schedule_take_their_steps_from_the_data():
     for overrides, message in [
         ([], "scheduler.steps: is needed"),
         (["trainer.max_iter=2"], "must be less than steps"),
-        (["trainer.max_iter=5", "trainer.max_epochs=1"], "~trainer.max_iter"),
+        (["trainer.max_iter=5", "trainer.max_epochs=1"], "Set only one"),
     ]:
         with pytest.raises(rt.ConfigError, match=message):
             config.override(*overrides)
