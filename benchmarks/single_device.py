@@ -37,6 +37,7 @@ SIZES = {
     "quick": (1, 32, 2, 256, 16, 2),
     "cpu": (4, 128, 4, 256, 64, 16),
     "accelerator": (16, 1024, 8, 32768, 2048, 8),
+    "billion": (16, 2048, 16, 32768, 2048, 8),
 }
 LEARNING_RATE, WEIGHT_DECAY = 3e-4, 0.01
 WARM_UP = 20
@@ -45,10 +46,10 @@ EVERY = 5
 
 
 class Workload:
-    def __init__(self, size, steps):
+    def __init__(self, size, steps, **model_options):
         layers, width, heads, vocabulary, self.length, self.batch = SIZES[size]
         self.steps = steps
-        self.dtype = "bfloat16" if size == "accelerator" else "float32"
+        self.dtype = "float32" if size in ("quick", "cpu") else "bfloat16"
         self.model = rt.lazy(
             rt.build_model,
             task="causal-language-model",
@@ -57,6 +58,7 @@ class Workload:
             hidden_size=width,
             num_hidden_layers=layers,
             num_attention_heads=heads,
+            **model_options,
         )
         self.tokens = np.random.default_rng(0).integers(
             0, vocabulary, (16 * self.batch, self.length), dtype=np.int32
@@ -67,7 +69,7 @@ class Workload:
                 module.dtype = jax.numpy.dtype(self.dtype)
 
 
-def by_hand(work):
+def by_hand(work, warm_up=WARM_UP):
     """Seconds for the timed steps of a jitted, donating loop."""
     graph = nnx.graphdef(work.abstract)
     optimizer = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
@@ -88,9 +90,9 @@ def by_hand(work):
     update = jax.jit(update, donate_argnums=(0, 1))
     params, optim = jax.jit(initialize)()
     batches, marks = work.tokens.reshape(-1, work.batch, work.length), []
-    for step in range(1, WARM_UP + work.steps + 1):
+    for step in range(1, warm_up + work.steps + 1):
         params, optim, loss = update(params, optim, batches[step % len(batches)])
-        if step in (WARM_UP, WARM_UP + work.steps):
+        if step in (warm_up, warm_up + work.steps):
             loss.block_until_ready()
             marks.append(time.perf_counter())
     return marks[1] - marks[0]

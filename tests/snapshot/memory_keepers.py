@@ -60,8 +60,8 @@ class _File:
 class Keeper:
     """A keeper's real memory, service and server, with the worker's `sink` wired to them."""
 
-    def __init__(self, rank=0, hosts=1, room=2**40, secret=SECRET):
-        self.store = SnapshotStore([Buffer() for _ in range(BUFFERS)])
+    def __init__(self, rank=0, hosts=1, room=2**40, secret=SECRET, buffers=None):
+        self.store = SnapshotStore(buffers or [Buffer() for _ in range(BUFFERS)])
         self.server = PartServer(self.store, "127.0.0.1", secret)
         self.address, self.rank = self.server.address, rank
         self.service = SnapshotService(
