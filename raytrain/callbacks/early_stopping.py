@@ -15,7 +15,7 @@ class EarlyStopping(Callback):
     """Finishes the run when a logged metric has not improved `patience` times in a row.
 
     A value improves if it beats the best so far by more than `min_delta`. `metric` is by default
-    `checkpoint.best_metric`, and has `checkpoint.best_mode`. Another needs a `mode`, "min" or "max",
+    `checkpoint.best_metric`, and has `checkpoint.best_mode`. Another needs `mode` "min" or "max",
     unless its name tells, as those of a loss or an accuracy do.
     """
 

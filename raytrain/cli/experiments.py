@@ -175,7 +175,7 @@ def _print_runs(
     as_json: bool,
     is_brief: bool = False,
 ) -> tuple[Entries, str]:
-    """Returns the runs in their order, and the metric that is shown. A brief table is always sorted."""
+    """Returns the runs in order, and the metric that is shown. A brief table is sorted."""
     from raytrain.records.encoding import to_json
     from raytrain.run import comparison
 

@@ -1,6 +1,7 @@
 """Notices runs of an earlier sweep whose scores may not compare with those of this one."""
 
 import hashlib
+import sys
 
 from raytrain.config.root import Config
 from raytrain.jobfile.bundle import CodeBundle
@@ -17,13 +18,13 @@ _SCORING = (
 
 def code_digest(config: Config, code: CodeBundle) -> str:
     """A hash of the job file, and of the modules beside it that it has imported."""
-    names = config.folder.names if config.folder else set()
+    names = config.folder.names & sys.modules.keys() if config.folder else set()
     texts = (text or b"" for name, (_, text) in code.modules.items() if name.split(".")[0] in names)
     return hashlib.sha256(b"\0".join(texts)).hexdigest()
 
 
 def drift(config: Config, digest: str, is_finished: bool) -> list[str]:
-    """What has changed since the run was last launched: its code, and if it is over its settings."""
+    """What has changed since the run was last launched: its code, and once finished, settings."""
     run, changed = Location(config.job.run_dir), []
     if launches := (run / "job_runs").list():
         launch = read_object(run / "job_runs" / launches[-1] / "launch.json") or {}

@@ -104,7 +104,7 @@ def test_a_failure_is_sent_through_a_passing_fault(run_job, webhook, tmp_path, m
     webhook.statuses = [500]
     with pytest.raises(rt.RunFailed):
         run_job(config, at=fail)
-    assert webhook.texts == ["p/g/run: Failed: Cannot call *** now."]
+    assert webhook.texts == ["p/g/run: Failed: Cannot call *** now.\nloss 1"]
     assert not any(b"s3cr3t" in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
 
 

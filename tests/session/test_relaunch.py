@@ -218,10 +218,10 @@ def test_warnings_are_still_shown_after_launches(tmp_path):
     code = f"""
 import raytrain as rt
 from loguru import logger
-from raytrain.driver import local
+from raytrain.driver import launch
 from tests.session.stand_in import Training, job
 
-local.train_here = Training(at=lambda step: logger.warning("During"))
+launch.train_here = Training(at=lambda step: logger.warning("During"))
 for steps in (2, 4):
     rt.launch(job({str(tmp_path)!r}, steps), local=True)
     logger.warning("After")
