@@ -20,8 +20,8 @@ from raytrain.distributed import shards
 from raytrain.distributed.agreement import Agreement
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.run.checkpoint_paths import find_checkpoint
+from raytrain.run.checkpoint_search import locate
 from raytrain.run.checkpoints import Damaged
-from raytrain.run.resume import locate
 
 
 @dataclasses.dataclass

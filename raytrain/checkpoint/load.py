@@ -18,7 +18,7 @@ from raytrain.distributed.host_values import decode
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.optim.evaluation import Correction, evaluation_weights, find_corrections
 from raytrain.run.checkpoint_paths import find_candidates
-from raytrain.run.resume import first_whole
+from raytrain.run.checkpoint_search import first_whole
 from raytrain.storage.location import Location
 
 

@@ -19,7 +19,7 @@ from raytrain.distributed.agreement import Agreement
 from raytrain.distributed.deadline import Deadline
 from raytrain.errors import ConfigError
 from raytrain.run import checkpoint_paths, checkpoints
-from raytrain.run.resume import first_whole, locate, own_candidates
+from raytrain.run.checkpoint_search import first_whole, locate, own_candidates
 from raytrain.storage.location import Location
 
 _PARTS = ("model", "optim", "scheduler", "trainer")

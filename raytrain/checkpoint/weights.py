@@ -19,8 +19,8 @@ from raytrain.distributed import shards
 from raytrain.distributed.agreement import Agreement
 from raytrain.errors import ConfigError, StorageError
 from raytrain.optim.evaluation import evaluation_weights
+from raytrain.run.checkpoint_search import find_steps, first_whole
 from raytrain.run.checkpoints import Damaged
-from raytrain.run.resume import find_steps, first_whole
 from raytrain.storage.location import Location
 
 

@@ -22,8 +22,9 @@ from raytrain.errors import ConfigError
 from raytrain.host import runtime, vitals
 from raytrain.jobfile.bundle import CodeBundle, dump_config
 from raytrain.protocol.hosts import Host, attempt_environments
+from raytrain.run.checkpoint_search import absolute_path
 from raytrain.run.checkpoints import checkpoints_location
-from raytrain.run.resume import absolute_path, check_launch
+from raytrain.run.resume import check_launch
 from raytrain.storage.location import Location
 from raytrain.storage.preflight import probe_folder
 

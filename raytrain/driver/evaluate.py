@@ -17,7 +17,7 @@ from raytrain.jobfile.bundle import CodeBundle, dump_config
 from raytrain.protocol.hosts import Host, attempt_environments
 from raytrain.protocol.link import Link
 from raytrain.records.formatting import printable
-from raytrain.run.resume import absolute_path, find_steps
+from raytrain.run.checkpoint_search import absolute_path, find_steps
 
 
 def evaluate(

@@ -11,8 +11,9 @@ from raytrain.data.length import in_steps
 from raytrain.driver.local import start_devices, train_here
 from raytrain.errors import ConfigError
 from raytrain.jobfile.bundle import CodeBundle, dump_config
+from raytrain.run.checkpoint_search import absolute_path
 from raytrain.run.checkpoints import checkpoints_location
-from raytrain.run.resume import absolute_path, check_launch
+from raytrain.run.resume import check_launch
 from raytrain.session.session import Session
 
 

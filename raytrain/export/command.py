@@ -26,8 +26,8 @@ from raytrain.models.decoder.hf_config import remembering
 from raytrain.models.decoder.models import Decoder
 from raytrain.models.serving import CONFIG, as_json, serving_files
 from raytrain.run.checkpoint_paths import find_candidates
+from raytrain.run.checkpoint_search import first_whole
 from raytrain.run.checkpoints import MODEL_FILES, owner
-from raytrain.run.resume import first_whole
 from raytrain.storage.location import Location
 from raytrain.trainer import model_files
 from raytrain.trainer.model.skeleton import Skeleton

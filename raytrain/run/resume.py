@@ -1,26 +1,22 @@
 """Where a launch starts from, and the launches that are refused before any cluster starts."""
 
-import os
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple
 
 from loguru import logger
 
 from raytrain.config.compare import training_changes
-from raytrain.config.job import tidy_url
 from raytrain.config.root import Config
 from raytrain.errors import ConfigError, RaytrainError, StorageError
-from raytrain.records.history import read_metrics, under_default_root
+from raytrain.records.history import read_metrics
 from raytrain.records.summary import Saved, Summary, load_summary, rebuild_summary
 from raytrain.run import checkpoint_paths, checkpoints, ownership
-from raytrain.run.checkpoints import Damaged
+from raytrain.run.checkpoint_search import first_whole, locate, own_candidates
 from raytrain.run.leases import written_folders
 from raytrain.storage.kvstore import check_scheme
 from raytrain.storage.location import Location
-
-T = TypeVar("T")
 
 
 class RescuedStep(NamedTuple):
@@ -38,7 +34,7 @@ class RescuedStep(NamedTuple):
 
 @dataclass(frozen=True)
 class Resumption:
-    """What a launch has found of its run."""
+    """What a launch resumes from: the run's id, its newest checkpoint, and any later rescue."""
 
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     checkpoint: Location | None = None
@@ -46,7 +42,7 @@ class Resumption:
     meta: dict[str, Any] = field(default_factory=dict)
     """What that checkpoint holds beside the arrays."""
     rescue: RescuedStep | None = None
-    """A later step than that."""
+    """A rescued snapshot that is newer than that checkpoint."""
     logged: int = 0
     """With a `rescue`: the history is whole before this step."""
 
@@ -60,87 +56,15 @@ class Resumption:
         return Saved(step=self.step, folder=str(found.parent)) if found else None
 
 
-def absolute_path(path: str | os.PathLike[str] | None) -> str | None:
-    """A local path as the workers can find it, from any working directory."""
-    if path is None:
-        return None
-    path = under_default_root(os.fspath(path))
-    is_here = os.path.exists(path.removesuffix(f"/{checkpoint_paths.BEST}"))
-    return os.path.abspath(path) if is_here else path
-
-
-def locate(config: Config, path: str) -> Location:
-    """A path to load from, with the credentials of the object store that it lies in."""
-    load, save = config.checkpoint.load_from_object_store, config.checkpoint.save_to_object_store
-    if load.enabled and "://" not in path and not path.startswith(("/", "~", "./", "../")):
-        return checkpoints.bucket_location(load) / path
-    location = Location(tidy_url(under_default_root(path)))
-    for store in (load, save):
-        if store.enabled and store.url.split("/")[:3] == location.url.split("/")[:3]:
-            return checkpoints.bucket_location(store, location.url)
-    return location
-
-
-def own_candidates(config: Config) -> list[Location]:
-    """This run's checkpoints, best first, where it saves and where it loads."""
-    folders = [checkpoints.checkpoints_location(config)]
-    if config.checkpoint.save_to_object_store.enabled:
-        folders.append(Location(config.job.run_dir) / "checkpoints")  # From before the bucket.
-    if (store := config.checkpoint.load_from_object_store).enabled:
-        bucket = checkpoints.bucket_location(store)
-        folders.append(bucket / checkpoints.run_name(config) / "checkpoints")
-    lists = [found for found in map(checkpoints.candidates, dict.fromkeys(folders)) if found]
-    if not lists and (aside := checkpoints.set_aside_steps(folders[0])):
-        _none_left({folders[0] / name: "set aside earlier" for name in aside})
-    if len(lists) == 1:
-        return lists[0]
-    return sorted((step for found in lists for step in found), key=lambda step: -int(step.name))
-
-
-def find_steps(config: Config, path: str | None) -> list[Location]:
-    """The steps that `path` stands for, or else the job's own, best first."""
-    if path is not None:
-        return checkpoint_paths.find_candidates(locate(config, path), foreign=True)
-    if steps := own_candidates(config):
-        return steps
-    raise ConfigError(
-        f"{Location(config.job.run_dir)} has no checkpoint. Launch the job first, give the "
-        "overrides that name its run, or name a checkpoint."
-    )
-
-
-def _none_left(damage: dict[Location, str]) -> NoReturn:
-    """Raise, because every step is damaged. Starting again from 0 would hide the loss."""
-    lines = "".join(f"\n  {step}: {reason}" for step, reason in damage.items())
-    raise Damaged(
-        f"No whole checkpoint is among these, and nothing was changed:{lines}\n"
-        "Put back a good copy, name another checkpoint, or start again under another job.name."
-    )
-
-
-def first_whole(
-    steps: list[Location], read: Callable[[Location], T], warn: bool = False
-) -> tuple[Location, T, dict[Location, str]]:
-    """The first step that `read` finds undamaged, its result, and the damage in those before."""
-    damage: dict[Location, str] = {}
-    for step in steps:
-        try:
-            return step, read(step), damage
-        except Damaged as error:
-            damage[step] = str(error)
-            if warn:
-                logger.warning(f"The checkpoint {step} is damaged: {error}")
-    _none_left(damage)
-
-
 def _meta(step: Location) -> dict[str, Any]:
     """The meta of a step that has all of its files. Plain Orbax's checkpoints have none."""
     return {} if checkpoints.is_tree(step) else checkpoints.inspect(step)["meta"]
 
 
-def _source(
+def _check_source(
     config: Config, setting: str, path: str, foreign: bool = False
 ) -> tuple[Location, dict[str, Any]]:
+    """The step that `path` would load, and its meta. An error is blamed on `setting`."""
     try:
         location = locate(config, path)
         check_scheme(location)
@@ -173,7 +97,7 @@ def check_launch(
                     f"step {meta.get('step', 0)}, delete {rescue.folder.parent}."
                 )
             rescue = None  # The launch has nothing to train, and changes nothing.
-        logged = _last_logged(run, rescue) if rescue else 0
+        logged = _last_logged_step(run, rescue) if rescue else 0
     except StorageError as error:
         raise ConfigError(str(error)) from None
 
@@ -193,11 +117,11 @@ def check_launch(
         check_none_lost(config, saved, own)
         return Resumption(run_id, step, meta, rescue, logged)
     if resume:
-        step, meta = _source(config, "--resume", resume)
+        step, meta = _check_source(config, "--resume", resume)
         is_own = checkpoints.owner(step) == checkpoints.run_name(config)  # Moved, say, by the user.
         check_none_lost(config, saved, [step] if is_own else [])
         _check_steps_remain(config, "--resume", meta)
-        if changes := _changes(meta, config):
+        if changes := _describe_changes(meta, config):
             logger.warning(f"The config differs from that of {locate(config, resume)}:{changes}")
     else:
         check_none_lost(config, saved, [])
@@ -207,7 +131,7 @@ def check_launch(
     return Resumption(run_id)
 
 
-def _last_logged(run: Location, rescue: RescuedStep) -> int:
+def _last_logged_step(run: Location, rescue: RescuedStep) -> int:
     first = min((step for step, _ in rescue.meta["history"]), default=rescue.step)
     return max((record["step"] for record in read_metrics(run, after=first - 1)), default=0)
 
@@ -252,12 +176,14 @@ def _check_starting_points(config: Config) -> None:
     settings = config.checkpoint
     if settings.load_path:
         takes_step = settings.load_training_state or settings.only_load_scheduler_state
-        _, meta = _source(config, "checkpoint.load_path", settings.load_path, not takes_step)
+        _, meta = _check_source(config, "checkpoint.load_path", settings.load_path, not takes_step)
         if takes_step and "trainer" not in settings.keys_not_to_resume:
             _check_steps_remain(config, "checkpoint.load_path", meta)
     for module, source in settings.init.items():
         if isinstance(source, str):
-            _source(config, f"checkpoint.init[{module!r}]", source.partition("#")[0], foreign=True)
+            _check_source(
+                config, f"checkpoint.init[{module!r}]", source.partition("#")[0], foreign=True
+            )
 
 
 def _check_steps_remain(config: Config, setting: str, meta: dict[str, Any]) -> None:
@@ -269,14 +195,14 @@ def _check_steps_remain(config: Config, setting: str, meta: dict[str, Any]) -> N
         )
 
 
-def _changes(meta: dict[str, Any], config: Config) -> str:
+def _describe_changes(meta: dict[str, Any], config: Config) -> str:
     changes = training_changes(meta["config"], config.to_dict()) if "config" in meta else []
     return "".join(f"\n  {change}" for change in changes)
 
 
 def _check_same_config(config: Config, meta: dict[str, Any], allow_changes: bool) -> None:
     run = Location(config.job.run_dir)
-    if changes := _changes(meta, config):
+    if changes := _describe_changes(meta, config):
         if not allow_changes:
             raise ConfigError(
                 f"{run} was trained with a different config:{changes}\n"

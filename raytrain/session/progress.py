@@ -9,8 +9,9 @@ from raytrain.errors import ConfigError, RunFailed
 from raytrain.protocol import messages
 from raytrain.records.encoding import plain
 from raytrain.records.summary import Saved
+from raytrain.run.checkpoint_search import own_candidates
 from raytrain.run.checkpoints import checkpoints_location
-from raytrain.run.resume import RescuedStep, check_none_lost, own_candidates
+from raytrain.run.resume import RescuedStep, check_none_lost
 from raytrain.session.incidents import Incidents
 from raytrain.session.reporter import Reporter
 from raytrain.session.requests import Requests
