@@ -12,23 +12,18 @@ or deleted can tell whether another launch has held the run since, and renews it
 """
 
 import contextlib
-import getpass
 import json
 import math
-import os
-import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 from loguru import logger
 
 from raytrain.errors import ConfigError, StorageError, StorageFull, StorageUnavailable
-from raytrain.records.formatting import local_time
+from raytrain.run.holder import describe_holder, is_suspended, runs_here, this_process
 from raytrain.storage import outages
 from raytrain.storage.location import Location
 
@@ -45,39 +40,6 @@ _LAUNCH = ("machine", "pid", "born", "run_folder")
 """The fields that one launch has in common in all its leases."""
 _Entry = tuple[int, dict[str, Any] | None]
 """A lease's number and its holder's record."""
-
-
-def _machine() -> str:
-    """An id of this machine, equal for two processes only if they see the same process ids."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:
-        return f"{socket.gethostname()} {uuid.getnode()}"
-
-
-def _born(process: psutil.Process) -> float:
-    """When a process started, in seconds after boot, so that setting the clock changes nothing."""
-    return process.create_time() - psutil.boot_time()
-
-
-def runs_here(holder: dict[str, Any]) -> bool | None:
-    """Whether the holder's process exists; None if it is on another machine."""
-    if holder.get("machine") != _machine():
-        return None
-    try:
-        process = psutil.Process(holder["pid"])
-        return process.status() != psutil.STATUS_ZOMBIE and abs(_born(process) - holder["born"]) < 2
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:
-        return None
-
-
-def _is_suspended(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
-    return False
 
 
 def _numbers(folder: Location) -> list[int]:
@@ -217,6 +179,7 @@ class Lease:
         outages.retry(change, f"update {self._folder}", delays=_RETRY_DELAYS)
 
     def _is_stale(self, within: float = 0.0) -> bool:
+        """Whether another launch could take this one for dead in the next `within` seconds."""
         return time.time() + within - self._confirmed > EXPIRY_SECONDS / 2
 
     def _wait_until_free(self, replacing: dict[str, Any] | None) -> _Entry:
@@ -230,39 +193,32 @@ class Lease:
         if replacing and all(holder.get(key) == replacing.get(key) for key in _LAUNCH):
             return number, holder
         if not alive:
-            logger.info(f"Checking whether {_describe(holder)} still runs {self.run}")
+            logger.info(f"Checking whether {describe_holder(holder)} still runs {self.run}")
             # By its own clock it may have been silent for a while. Trust that only so far.
             silent = time.time() - holder.get("time", 0)
             patience = max(EXPIRY_SECONDS - max(silent, 0), EXPIRY_SECONDS / 2)
             if (change := _next_change(self._folder, seen, patience)) is None:
-                logger.warning(f"Taking over {self.run}: {_describe(holder)} has gone silent")
+                logger.warning(f"Taking over {self.run}: {describe_holder(holder)} has gone silent")
                 return number, holder
             if change[1] is None:
                 return self._wait_until_free(replacing)
             holder = change[1]
         advice = f"end that launch first: raytrain stop {holder.get('run_folder', self.run)}"
-        if alive and _is_suspended(pid := holder["pid"]):  # It may hold this machine's devices.
+        if alive and is_suspended(pid := holder["pid"]):  # It may hold this machine's devices.
             advice = (
                 f"resume that suspended process (kill -CONT {pid}) or end it (kill -KILL {pid})"
             )
         raise ConfigError(
-            f"{self.run} is being written by {_describe(holder)}. Choose another job.name, or "
+            f"{self.run} is being written by {describe_holder(holder)}. Choose another job.name, or "
             + advice
         )
 
     def _claim(self, last: int, silent_holder: dict[str, Any] | None) -> bool:
-        try:
-            user = getpass.getuser()
-        except (KeyError, OSError):
-            user = f"uid {os.getuid()}"
+        """Try to create the lease after number `last`. False if another launch has it."""
         self.number, self._confirmed = last + 1, time.time()
         self.holder = {
             "id": uuid.uuid4().hex,
-            "user": user,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "machine": _machine(),
-            "born": _born(psutil.Process()),
+            **this_process(),
             "since": self._confirmed,
             "time": self._confirmed,
             "run_folder": str(self._run_folder),
@@ -333,10 +289,3 @@ class Lease:
         while self.held and not self._released.wait(BEAT_SECONDS):
             with contextlib.suppress(StorageError):  # Only a successor ends the lease.
                 self._keep_trying(self._renew)
-
-
-def _describe(holder: dict[str, Any]) -> str:
-    if "pid" not in holder:
-        return "an unknown launch"
-    since = local_time(holder["since"])
-    return f"process {holder['pid']} of {holder['user']} on {holder['host']} (since {since})"

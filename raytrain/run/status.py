@@ -12,7 +12,8 @@ from raytrain.records.history import locate, open_run
 from raytrain.records.summary import Summary, load_summary
 from raytrain.run.checkpoint_paths import find_folder
 from raytrain.run.checkpoints import committed_steps
-from raytrain.run.lease import live_holder, runs_here
+from raytrain.run.holder import runs_here
+from raytrain.run.lease import live_holder
 from raytrain.storage.location import Location, local_cache
 
 
