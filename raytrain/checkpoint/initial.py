@@ -13,12 +13,13 @@ from raytrain.checkpoint import foreign, matching
 from raytrain.checkpoint.adapters import allow_for_adapters, is_adapter
 from raytrain.checkpoint.assembly import Assembly
 from raytrain.checkpoint.matching import Match, Name
-from raytrain.checkpoint.reader import StepReader, agreed_steps, some
+from raytrain.checkpoint.reader import StepReader, agreed_steps
 from raytrain.config.core.lazy import Lazy
 from raytrain.config.root import Config
 from raytrain.distributed import shards
 from raytrain.distributed.agreement import Agreement
 from raytrain.errors import ConfigError, did_you_mean
+from raytrain.records.formatting import some
 from raytrain.run.checkpoint_paths import find_checkpoint
 from raytrain.run.checkpoint_search import locate
 from raytrain.run.checkpoints import Damaged

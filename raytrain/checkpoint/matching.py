@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from raytrain.checkpoint.reader import StepReader, some
+from raytrain.checkpoint.reader import StepReader
 from raytrain.config.checkpoint import CheckpointConfig
 from raytrain.distributed import shards
 from raytrain.errors import ConfigError, did_you_mean
+from raytrain.records.formatting import some
 
 Name = tuple[str, str]
 """An item, and a path in it."""

@@ -19,6 +19,7 @@ from raytrain.distributed.checksum import MODULUS, checksums
 from raytrain.distributed.deadline import Deadline
 from raytrain.distributed.shards import Region
 from raytrain.errors import StorageError
+from raytrain.records.formatting import some
 from raytrain.run import checkpoints
 from raytrain.run.checkpoints import Damaged
 from raytrain.storage.kvstore import transfer
@@ -212,10 +213,3 @@ def _twice(work: Callable[[], Any]) -> Any:
         return work()
     except Damaged:
         return work()
-
-
-def some(names: Iterable[str], limit: int = 12, separator: str = ", ") -> str:
-    """The first few names, and how many more there are."""
-    names = list(names)
-    more = [f"and {len(names) - limit} more"] if len(names) > limit else []
-    return separator.join(names[:limit] + more)

@@ -12,12 +12,13 @@ from raytrain.checkpoint.adapters import Merge, allow_for_adapters
 from raytrain.checkpoint.assembly import Assembly, Items
 from raytrain.checkpoint.initial import Entry, plan_init
 from raytrain.checkpoint.matching import Match, Name
-from raytrain.checkpoint.reader import StepReader, agreed_steps, some
+from raytrain.checkpoint.reader import StepReader, agreed_steps
 from raytrain.checkpoint.rescued import RescueReader
 from raytrain.config.root import Config
 from raytrain.distributed.agreement import Agreement
 from raytrain.distributed.deadline import Deadline
 from raytrain.errors import ConfigError
+from raytrain.records.formatting import some
 from raytrain.run import checkpoint_paths, checkpoints
 from raytrain.run.checkpoint_search import first_whole, locate, own_candidates
 from raytrain.storage.location import Location

@@ -8,7 +8,6 @@ import numpy as np
 from loguru import logger
 
 from raytrain import paths
-from raytrain.checkpoint.reader import some
 from raytrain.config.compare import equivalent
 from raytrain.config.core.describe import describe
 from raytrain.config.core.lazy import Lazy
@@ -18,6 +17,7 @@ from raytrain.errors import ConfigError
 from raytrain.export.tensors import Weights
 from raytrain.jobfile.loading import load_config
 from raytrain.models.decoder.models import DecoderForCausalLM
+from raytrain.records.formatting import some
 from raytrain.trainer.model.skeleton import Skeleton
 from raytrain.trainer.model.tree_model import make_skeleton
 

@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from raytrain.checkpoint.reader import some
 from raytrain.engine.engine import Engine
 from raytrain.errors import RunFailed
+from raytrain.records.formatting import some
 
 INFINITE, NAN = 1, 2
 

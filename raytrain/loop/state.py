@@ -22,7 +22,6 @@ from jax.sharding import PartitionSpec as P
 
 from raytrain import paths
 from raytrain.checkpoint.load import scalar_of
-from raytrain.checkpoint.reader import some
 from raytrain.config.axes import AXES
 from raytrain.distributed import shards, trees
 from raytrain.distributed.host_values import encode
@@ -31,6 +30,7 @@ from raytrain.engine.saves import Items
 from raytrain.errors import ConfigError
 from raytrain.loop.alike import first_difference
 from raytrain.loop.shardings import shard_state
+from raytrain.records.formatting import some
 
 _AVAL, _IS_DELETED = operator.attrgetter("aval"), operator.methodcaller("is_deleted")
 

@@ -1,8 +1,8 @@
-"""Durations, numbers and incidents in words, the same in the terminal and in the report."""
+"""Durations, numbers, lists and incidents in words, for the terminal, errors and the report."""
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,8 +39,15 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
+def some(names: Iterable[str], limit: int = 12, separator: str = ", ") -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    more = [f"and {len(names) - limit} more"] if len(names) > limit else []
+    return separator.join(names[:limit] + more)
+
+
 def culprit(entry: Mapping[str, Any]) -> str:
-    """ "rank 1 on 10.0.0.2", as far as it is known."""
+    """The rank and node to blame, as far as they are known: "rank 1 on 10.0.0.2"."""
     rank = None if entry.get("rank") is None else f"rank {entry['rank']}"
     return " on ".join(str(part) for part in (rank, entry.get("node")) if part)
 

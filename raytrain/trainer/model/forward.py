@@ -14,9 +14,9 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from loguru import logger
 
 from raytrain import paths
-from raytrain.checkpoint.reader import some
 from raytrain.errors import ConfigError
 from raytrain.models import graph
+from raytrain.records.formatting import some
 from raytrain.trainer.model.flax_hooks import noting_sown, remove_sown
 from raytrain.trainer.model.skeleton import Skeleton
 from raytrain.trainer.state import PyTree

@@ -9,9 +9,9 @@ from flax import nnx
 
 from raytrain import paths
 from raytrain.checkpoint.matching import ModelPaths
-from raytrain.checkpoint.reader import some
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.models import graph, lora
+from raytrain.records.formatting import some
 from raytrain.trainer.model.construction import Construction
 from raytrain.trainer.model.tree_layers import annotation_of
 from raytrain.trainer.state import PyTree

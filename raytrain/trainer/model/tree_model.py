@@ -10,10 +10,10 @@ from flax import nnx
 
 from raytrain import paths
 from raytrain.checkpoint.matching import ModelPaths
-from raytrain.checkpoint.reader import some
 from raytrain.distributed import trees
 from raytrain.distributed.shards import by_path, path_name
 from raytrain.errors import ConfigError
+from raytrain.records.formatting import some
 from raytrain.trainer.model import tree_layers
 from raytrain.trainer.model.construction import Construction
 from raytrain.trainer.model.forward import Arrays, ForwardPasses, Result, only_hands_back
