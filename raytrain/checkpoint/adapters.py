@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from raytrain.checkpoint.lora_names import ADAPTER_PARTS, LORA_A, LORA_B, is_adapter
 from raytrain.checkpoint.matching import Name
 from raytrain.checkpoint.reader import Request, StepReader
 from raytrain.config.axes import axis_names
@@ -17,8 +18,8 @@ from raytrain.config.checkpoint import CheckpointConfig
 from raytrain.distributed import shards
 from raytrain.errors import ConfigError
 
-ADAPTER = ("lora_a", "lora_b")
 _ENCODED = ("int8_", "nf4_", "sparse_")
+"""Prefixes of the arrays that hold a quantised or sparse kernel."""
 
 
 class Merge(NamedTuple):
@@ -36,7 +37,7 @@ class Adapted(NamedTuple):
     """The stored path of each array that is loaded as it is."""
     merges: dict[str, Merge]
     shapes: dict[str, tuple[int, ...]]
-    """Of what both give."""
+    """The stored shape of each array in `pairs` and `merges`."""
     dtypes: dict[str, str]
 
     def source(self, path: str, replacements: Mapping[str, Name]) -> Name | Merge:
@@ -51,10 +52,6 @@ class Adapted(NamedTuple):
         return {p for p in wanted if is_adapter(p) and p not in self.pairs}
 
 
-def is_adapter(path: str) -> bool:
-    return path.rpartition("/")[2] in ADAPTER
-
-
 def allow_for_adapters(
     pairs: Mapping[str, str],
     wanted: Mapping[str, Any],
@@ -62,25 +59,28 @@ def allow_for_adapters(
     reader: StepReader,
     config: CheckpointConfig,
 ) -> Adapted:
-    """`pairs` is from `matching.pair_up`. `scalings` has those of the model's own adapters."""
+    """Decide for each stored LoRA layer whether it is loaded as it is, merged or refused.
+
+    `pairs` is from `matching.pair_up`. `scalings` has those of the model's own adapters.
+    """
     stored = reader.arrays.get("model", {})
     layers: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for path, theirs in pairs.items():
         layer, _, name = path.rpartition("/")
-        if name in ("kernel", *ADAPTER) or name.startswith(_ENCODED):
+        if name in ("kernel", *ADAPTER_PARTS) or name.startswith(_ENCODED):
             layers[layer][name] = theirs
     pairs, merges = dict(pairs), {}
     shapes = {path: tuple(stored[theirs]["shape"]) for path, theirs in pairs.items()}
     dtypes = {path: stored[theirs]["dtype"] for path, theirs in pairs.items()}
     for layer, parts in layers.items():
-        kernel, down = (f"{layer}/{name}".lstrip("/") for name in ("kernel", ADAPTER[0]))
-        has_adapter = set(ADAPTER) <= parts.keys() and len(parts) > len(ADAPTER)
-        scaling = _scaling(reader, parts[ADAPTER[0]]) if has_adapter else 0.0
+        kernel, down = (f"{layer}/{name}".lstrip("/") for name in ("kernel", LORA_A))
+        has_adapter = set(ADAPTER_PARTS) <= parts.keys() and len(parts) > len(ADAPTER_PARTS)
+        scaling = _scaling(reader, parts[LORA_A]) if has_adapter else 0.0
         if has_adapter and down in wanted:
             ranks = shapes[down][-1], wanted[down].shape[-1]
             if layer in scalings:
                 _check_alike(reader, layer, ranks, (scaling, scalings[layer]), config)
-        elif kernel in wanted and (has_adapter or not parts.keys() & {"kernel", *ADAPTER}):
+        elif kernel in wanted and (has_adapter or not parts.keys() & {"kernel", *ADAPTER_PARTS}):
             if scaling is None and not config.strict_resume:
                 continue  # They are reported as unused.
             if scaling is None:
@@ -162,6 +162,7 @@ def _check_alike(
     scalings: tuple[float | None, float],
     config: CheckpointConfig,
 ) -> None:
+    """Refuse a stored adapter whose rank or alpha is not the model's. Pairs are (stored, ours)."""
     theirs, ours = scalings
     if ranks[0] == ranks[1] or config.dcp_allow_mismatched_size:
         if theirs is None or math.isclose(theirs, ours):
@@ -184,8 +185,8 @@ def _kernel_shape(
     shapes = {name: tuple(stored[at]["shape"]) for name, at in parts.items()}
     if whole := shapes.get("kernel") or shapes.get("int8_codes"):
         return whole
-    if ADAPTER[0] in shapes:
-        return *shapes[ADAPTER[0]][:-1], shapes[ADAPTER[1]][-1]
+    if LORA_A in shapes:
+        return *shapes[LORA_A][:-1], shapes[LORA_B][-1]
     if codes := shapes.get("nf4_codes"):
         return *codes[:-1], min(wanted[-1], 2 * codes[-1])
     return *shapes["sparse_values"][:-1], *wanted[-2:]

@@ -10,8 +10,9 @@ from loguru import logger
 
 from raytrain import paths
 from raytrain.checkpoint import foreign, matching
-from raytrain.checkpoint.adapters import allow_for_adapters, is_adapter
+from raytrain.checkpoint.adapters import allow_for_adapters
 from raytrain.checkpoint.assembly import Assembly
+from raytrain.checkpoint.lora_names import is_adapter
 from raytrain.checkpoint.matching import Match, Name
 from raytrain.checkpoint.reader import StepReader, agreed_steps
 from raytrain.config.core.lazy import Lazy

@@ -11,12 +11,12 @@ import numpy as np
 from flax import nnx
 
 from raytrain import paths
+from raytrain.checkpoint.lora_names import ADAPTER_PARTS
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.models import codecs, hf_files, hf_names, hub
 from raytrain.models.decoder.families import FAMILIES
 from raytrain.models.decoder.hf_config import fields_from_hf, text_config
 from raytrain.models.hf_files import EMBEDDING, HEAD, Index, LazyArray
-from raytrain.models.lora import ADAPTER_PARTS
 
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from raytrain import paths
+from raytrain.checkpoint.lora_names import ADAPTER_PARTS
 from raytrain.errors import ConfigError
 from raytrain.models import graph
 from raytrain.models.codecs import codec_of, make_codec
 from raytrain.models.graph import Frozen
 from raytrain.models.layers import sharded
-
-ADAPTER_PARTS = ("lora_a", "lora_b")
 
 
 class FrozenLinear(nnx.Module):
