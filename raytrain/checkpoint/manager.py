@@ -1,6 +1,7 @@
 """`rt.Checkpointer`: chooses the starting state, and saves in the background."""
 
 import contextlib
+import dataclasses
 import json
 import numbers
 import queue
@@ -29,6 +30,17 @@ if TYPE_CHECKING:
     from raytrain.checkpoint.writer import StepWriter
 
 
+@dataclasses.dataclass(frozen=True)
+class EngineInputs:
+    """What the engine tells a `Checkpointer` beyond the arguments that subclasses pass on."""
+
+    model_paths: ModelPaths = dataclasses.field(default_factory=ModelPaths)
+    model_files: Callable[[], bytes | None] = lambda: None
+    """Gives a zip file of what an export needs beside the weights."""
+    rescues: tuple[str, ...] = ()
+    """The folders of rescued snapshots to start from, newest first."""
+
+
 class Checkpointer:
     """Saves and restores the train state. Every rank makes the same calls in the same order.
 
@@ -40,12 +52,8 @@ class Checkpointer:
     deleted; if it raises, neither happens.
     """
 
-    _model_paths = ModelPaths()
-    """Set by the trainer before `start`."""
-    _model_files: Callable[[], bytes | None] = staticmethod(lambda: None)
-    """Likewise: what an export needs beside the weights."""
-    _rescues: tuple[str, ...] = ()
-    """Likewise: rescued snapshots to start from."""
+    engine_inputs = EngineInputs()
+    """Set by the engine before `start`. It is no part of the public interface."""
     _borrow: Callable[[], Loan] | None = None
     """During `save`: copies the state into a snapshot's memory, unless it is there already."""
 
@@ -68,12 +76,15 @@ class Checkpointer:
         self._written.set()
         self._committed: list[int] = []
         self._failures: list[str] = []
+        """The errors of the saves that have failed since the last one that succeeded."""
         self._stored: int | None = None
+        """The last step that was loaded, or whose save was started."""
         self._resumed: int | None = None
         """The step of this folder that was restored, and so is known to be whole."""
         self._has_made_room = False
-        self._noted: tuple[int, Mapping[str, Any]] | None = None
-        self._scored = self._has_read_scores = False
+        self._unsaved_metrics: tuple[int, Mapping[str, Any]] | None = None
+        """A step that has not been saved yet, with its metrics."""
+        self._has_checked_metric = self._has_read_scores = False
         self._scores: dict[int, float] = {}
         """The `best_metric` of the steps that are saved, or are being saved."""
         if self.location.scheme == "gs":
@@ -91,10 +102,11 @@ class Checkpointer:
         `derive` is a pure function from the model item to fresh values of the other items, for
         those that are not loaded. Without it, only the EMA follows the loaded weights.
         """
-        assembly = Assembly(abstract_items, initialize, derive, self._model_paths)
+        inputs = self.engine_inputs
+        assembly = Assembly(abstract_items, initialize, derive, inputs.model_paths)
         ranks = Agreement(self.rank)
         starter = Starter(self.config, ranks, assembly, self._report, self._before_commit)
-        rescues = [Location(folder, self.location.options) for folder in self._rescues]
+        rescues = [Location(folder, self.location.options) for folder in inputs.rescues]
         start = starter.start(resume, rescues)
         self._stored = start.meta.get("step")
         if start.source == str(self.location / str(self._stored)):
@@ -106,9 +118,9 @@ class Checkpointer:
         from raytrain.checkpoint.writer import StepWriter  # It imports Orbax, which is slow.
 
         self._written.wait()
-        self._raise_if_hopeless()
+        self._raise_if_too_many_failures()
         began = time.monotonic()
-        frozen_meta = json.dumps({**meta, **self._model_paths.meta})
+        frozen_meta = json.dumps({**meta, **self.engine_inputs.model_paths.meta})
         writer = StepWriter(
             self.location,
             step,
@@ -118,16 +130,16 @@ class Checkpointer:
             ranks=Agreement(self.rank),
             before_change=self._before_commit,
             loan=self._borrow() if self._borrow else None,
-            model_files=self._model_files,
+            model_files=self.engine_inputs.model_files,
         )
         self._stored = step
         self._written.clear()
         self._submit(lambda: self._save(step, writer, json.loads(frozen_meta), began))
-        if self._noted:
-            self.note_metrics(*self._noted)
+        if self._unsaved_metrics:
+            self.note_metrics(*self._unsaved_metrics)
         if not self._settings.dcp_async_mode_enabled:
             self._jobs.join()
-            self._raise_if_hopeless()
+            self._raise_if_too_many_failures()
 
     def amend(self, step: int, meta: Mapping[str, Any]) -> None:
         """Update a committed step's meta atomically. If that fails, the step stays as it was."""
@@ -144,25 +156,25 @@ class Checkpointer:
 
     def poll(self) -> list[int]:
         """The steps committed since the last call. Raises once too many saves have failed."""
-        self._raise_if_hopeless()
+        self._raise_if_too_many_failures()
         return [self._committed.pop(0) for _ in range(len(self._committed))]
 
     def note_metrics(self, step: int, values: Mapping[str, Any]) -> None:
         """Keep a step's metrics with its checkpoint, whether that is saved before or after."""
-        if self._noted and self._noted[0] == step:
-            values = {**self._noted[1], **values}
-        self._noted = None if step == self._stored else (step, values)
+        if self._unsaved_metrics and self._unsaved_metrics[0] == step:
+            values = {**self._unsaved_metrics[1], **values}
+        self._unsaved_metrics = None if step == self._stored else (step, values)
         if self.rank == 0 and step == self._stored:
             numeric = {k: float(v) for k, v in values.items() if isinstance(v, numbers.Real)}
             if self._settings.best_metric in numeric:
                 self._scores[step] = numeric[self._settings.best_metric]
-            self._submit(lambda: self._score(step, numeric))
+            self._submit(lambda: self._write_metrics(step, numeric))
 
     def would_keep(self, step: int, values: Mapping[str, Any]) -> bool:
         """Whether a checkpoint with these metrics would be among the best. For rank 0 to ask."""
         settings = self._settings
         if not isinstance(score := values.get(settings.best_metric), numbers.Real):
-            self._warn_of_no_score(step, values)
+            self._check_metric_once(step, values)
             return False
         if not self._has_read_scores:
             stored = checkpoints.read_scores(self.location, settings.best_metric)
@@ -184,7 +196,7 @@ class Checkpointer:
             self._thread.join()
             self._thread = None
 
-    def _raise_if_hopeless(self) -> None:
+    def _raise_if_too_many_failures(self) -> None:
         if (count := len(self._failures)) >= self._settings.max_failures:
             raise StorageError(
                 f"Giving up after {count} failed save(s) in a row (checkpoint.max_failures). "
@@ -250,21 +262,21 @@ class Checkpointer:
         if self.rank == 0:
             self._tidy(step)
 
-    def _warn_of_no_score(self, step: int, values: Mapping[str, Any]) -> None:
+    def _check_metric_once(self, step: int, values: Mapping[str, Any]) -> None:
         metric = self._settings.best_metric
-        if self._settings.keep_best and metric not in values and not self._scored:
+        if self._settings.keep_best and metric not in values and not self._has_checked_metric:
             logger.warning(
                 f"Step {step} has no '{metric}', so checkpoint.keep_best cannot rank it. Save on "
                 "steps that log it, or change checkpoint.best_metric. "
                 + did_you_mean(metric, values)
             )
-        self._scored = True
+        self._has_checked_metric = True
 
-    def _score(self, step: int, values: dict[str, float]) -> None:
+    def _write_metrics(self, step: int, values: dict[str, float]) -> None:
         if self._failures:  # The step was not saved.
             self._scores.pop(step, None)
             return
-        self._warn_of_no_score(step, values)
+        self._check_metric_once(step, values)
 
         def write() -> None:
             if checkpoints.is_committed(folder := self.location / step):

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from raytrain.checkpoint.manager import EngineInputs
 from raytrain.checkpoint.matching import ModelPaths
 from raytrain.checkpoint.start import Start
 from raytrain.distributed.shards import by_path
@@ -59,8 +60,9 @@ class Saves:
         self._backend, self._link, self._phases = backend, backend.link, phases
         self._items, self._observer = items, observer
         self.checkpointer = backend.checkpointer(items.first_weights, self._report)
-        self.checkpointer._model_paths = items.model_paths
-        self.checkpointer._model_files = items.model_files
+        self.checkpointer.engine_inputs = EngineInputs(
+            items.model_paths, items.model_files, self._link.rescues
+        )
         self.snapshots: Snapshotter | None = None
         """If set, saves are written from its memory."""
         self.is_resumed = False
@@ -75,7 +77,6 @@ class Saves:
     def start(self, init: Callable[[], Any], like: Any) -> tuple[Any, Start]:
         """The state from the run's checkpoints, or from wherever else the config starts it."""
         items, checkpointer = self._items, self.checkpointer
-        checkpointer._rescues = self._link.rescues
         start = checkpointer.start(
             items.split(like), lambda: items.split(init()), self._link.resume, items.derive
         )

@@ -7,6 +7,7 @@ from flax import nnx
 
 import raytrain as rt
 from raytrain import paths
+from raytrain.checkpoint.manager import EngineInputs
 from raytrain.checkpoint.matching import ModelPaths
 from raytrain.export.command import export_checkpoint
 from raytrain.trainer.model.param_roles import model_roles
@@ -37,7 +38,7 @@ def tied(a=ZEROS, b_bias=ZEROS["bias"]):
 
 def checkpointer(root, name, known, **settings):
     made = helpers.Recording(helpers.make_config(root, name, **settings))
-    made._model_paths = known
+    made.engine_inputs = EngineInputs(known)
     return made
 
 

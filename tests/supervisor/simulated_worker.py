@@ -225,9 +225,9 @@ class Checkpointer:
 
     def start(self, like, initialize, resume, derive):
         self._worker.work("restore")
-        if self._rescues:
-            step = int(self._rescues[0].rpartition("/")[2])
-            return Start({"model": step}, {"step": step}, self._rescues[0], None)
+        if rescues := self.engine_inputs.rescues:
+            step = int(rescues[0].rpartition("/")[2])
+            return Start({"model": step}, {"step": step}, rescues[0], None)
         if step := max(self._worker.world.checkpoints, default=0):
             return Start({"model": step}, {"step": step}, f"checkpoints/{step}", None)
         return Start(initialize(), {}, None, None)
