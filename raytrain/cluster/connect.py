@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 from loguru import logger
@@ -80,9 +80,11 @@ def check_devices_are_free(config: Config, address: str | None) -> None:
     logger.warning(message)
 
 
-def connect(config: Config, address: str | None) -> AbstractContextManager[bool]:
-    """`connect_to`, where a private cluster has the job's hosts."""
-    return connect_to(address, lambda: private_cluster([config]))
+@contextmanager
+def connect(config: Config, address: str | None) -> Iterator[None]:
+    """Connect to Ray for the block. With no cluster to join, start one that has the job's hosts."""
+    with connect_to(address, lambda: private_cluster([config])):
+        yield
 
 
 @contextmanager

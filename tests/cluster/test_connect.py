@@ -14,7 +14,12 @@ import pytest
 
 import raytrain as rt
 from raytrain.cluster import connect as connect_module
-from raytrain.cluster.connect import check_devices_are_free, connect, prepare_environment
+from raytrain.cluster.connect import (
+    check_devices_are_free,
+    connect,
+    connect_to,
+    prepare_environment,
+)
 from raytrain.cluster.local_cluster import LocalCluster, environment
 from raytrain.config.cluster import ClusterConfig
 from raytrain.errors import ConfigError
@@ -99,15 +104,14 @@ def test_a_private_cluster_leaves_the_process_as_it_was_and_another_can_be_joine
     before, handler = dict(os.environ), signal.getsignal(signal.SIGTERM)
     others = set(psutil.Process().children(recursive=True))
     config = job(hosts=3, cpus_per_host=2, accelerator="cpu")
-    with connect(config, None) as embedded:
-        assert embedded
+    with connect(config, None):
         assert signal.getsignal(signal.SIGTERM) == handler
         pool = Pool(config.cluster, spare_hosts=1)
         eventually(lambda: len(pool.poll().ready) == 4)
         with pytest.raises(ConfigError, match="This machine has room for 0"):
             Pool(ClusterConfig(accelerator="gpu")).poll()
-        with connect(config, None) as inner_embedded:
-            assert not inner_embedded
+        with connect_to(None, LocalCluster) as is_private:
+            assert not is_private
         with pytest.raises(ConfigError, match=r"ray\.shutdown"), connect(config, "127.0.0.1:1"):
             pass
         assert ray.is_initialized()
@@ -119,8 +123,8 @@ def test_a_private_cluster_leaves_the_process_as_it_was_and_another_can_be_joine
         refused = pytest.raises(ConfigError, match="RAY_AUTH_TOKEN")
         with environment({"RAY_AUTH_TOKEN": "wrong"}), refused, connect(config, cluster.address):
             pass
-        with connect(config, cluster.address) as embedded:
-            assert not embedded
+        with connect_to(cluster.address, LocalCluster) as is_private:
+            assert not is_private
             assert ray.cluster_resources()["CPU"] == 1
 
 
