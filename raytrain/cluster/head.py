@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from raytrain.clock import in_background
 from raytrain.errors import HeadLost
 
-HEAD_SECONDS = 25
+CALL_TIMEOUT_SECONDS = 25
 """Seconds without an answer after which the head counts as dead."""
 
 _T = TypeVar("_T")
 
 
 class Head:
-    """Makes one call at a time, on a thread that can be left behind."""
+    """Runs calls to Ray's head one at a time, on a thread that is abandoned if one hangs."""
 
     def __init__(self, address: str) -> None:
         self.is_lost = False
@@ -30,13 +30,14 @@ class Head:
             return None
         future: Future[_T] = Future()
         self._calls.put((function, future))
-        for _ in range(HEAD_SECONDS):  # Time for which this process was suspended does not count.
+        # A second at a time, so that time for which this process was suspended does not count.
+        for _ in range(CALL_TIMEOUT_SECONDS):
             if wait([future], 1).done:
                 return future.result()
         self.is_lost = True
         raise HeadLost(
-            f"Ray's head at {self._address} has not answered for {HEAD_SECONDS} s, so the cluster "
-            "is gone. Start it again, and launch the same command to resume."
+            f"Ray's head at {self._address} has not answered for {CALL_TIMEOUT_SECONDS} s, so the "
+            "cluster is gone. Start it again, and launch the same command to resume."
         )
 
     def close(self) -> None:

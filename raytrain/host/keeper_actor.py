@@ -22,8 +22,9 @@ from raytrain.snapshot.memory import BUFFERS
 from raytrain.snapshot.network import PartServer, RemotePart
 from raytrain.snapshot.store import SnapshotStore
 
-HEAD_SECONDS = 20.0
-"""Seconds without an answer after which Ray's head counts as dead. Ray itself waits for 60."""
+ORPHAN_SECONDS = 20.0
+"""Seconds without the driver or Ray's head, after which a keeper rescues its snapshot unasked.
+Ray itself ends the node after 60."""
 
 
 @ray.remote(concurrency_groups={"commands": 1, "polls": 1})  # type: ignore[call-overload]
@@ -69,18 +70,21 @@ class KeeperActor:
         return self._keeper.collect(), self._polled
 
     def _watch_head(self, address: str) -> None:
-        """Ray ends a dead driver's actors, unless the head has died with it, as on one machine."""
+        """Rescue the snapshot once both the driver and Ray's head are gone.
+
+        Ray ends a dead driver's actors, unless the head has died with it, as on one machine.
+        """
         head, answered = urlsplit(f"//{address}"), time.monotonic()
-        while (now := time.monotonic()) - answered < HEAD_SECONDS or not _is_dead(head):
-            time.sleep(HEAD_SECONDS / 4)
-            if now - self._polled < HEAD_SECONDS / 4 or not _is_dead(head):
+        while (now := time.monotonic()) - answered < ORPHAN_SECONDS or not _is_dead(head):
+            time.sleep(ORPHAN_SECONDS / 4)
+            if now - self._polled < ORPHAN_SECONDS / 4 or not _is_dead(head):
                 answered = now
         self._keeper.give_up()
 
 
 def _is_dead(head: SplitResult) -> bool:
     try:
-        socket.create_connection((head.hostname, head.port or 0), HEAD_SECONDS / 4).close()
+        socket.create_connection((head.hostname, head.port or 0), ORPHAN_SECONDS / 4).close()
     except OSError:
         return True
     return False

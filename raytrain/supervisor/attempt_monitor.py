@@ -25,8 +25,8 @@ REVIEW_SECONDS = 0.25
 STANDBY_SECONDS = 5.0
 """Between looks for standbys that are missing."""
 LONGEST_ADAPT_SECONDS = 60.0
-NOTICE_SECONDS = 30.0
-"""What a notice is taken to give, if it does not say. The ranks get half to reach a step."""
+ASSUMED_NOTICE_SECONDS = 30.0
+"""Seconds left after a preemption notice that names no time. The ranks get half to end a step."""
 
 
 @dataclass
@@ -159,7 +159,7 @@ class AttemptMonitor:
             return
         if attempt.leave_by is None:
             ends = [draining.get(attempt.hosts[rank].id) for rank in attempt.warned]
-            left = min(end - self._clock.time() if end else NOTICE_SECONDS for end in ends)
+            left = min(end - self._clock.time() if end else ASSUMED_NOTICE_SECONDS for end in ends)
             attempt.leave_by = now + left / 2
         has_paused = attempt.outcomes or (attempt.saving or -1) >= (attempt.pause_step or math.inf)
         if now >= attempt.leave_by and not has_paused:
