@@ -193,12 +193,13 @@ class Lease:
         if replacing and all(holder.get(key) == replacing.get(key) for key in _LAUNCH):
             return number, holder
         if not alive:
-            logger.info(f"Checking whether {describe_holder(holder)} still runs {self.run}")
+            who = describe_holder(holder)
+            logger.info(f"Checking whether {who} still runs {self.run}")
             # By its own clock it may have been silent for a while. Trust that only so far.
             silent = time.time() - holder.get("time", 0)
             patience = max(EXPIRY_SECONDS - max(silent, 0), EXPIRY_SECONDS / 2)
             if (change := _next_change(self._folder, seen, patience)) is None:
-                logger.warning(f"Taking over {self.run}: {describe_holder(holder)} has gone silent")
+                logger.warning(f"Taking over {self.run}: {who} has gone silent")
                 return number, holder
             if change[1] is None:
                 return self._wait_until_free(replacing)
@@ -209,8 +210,8 @@ class Lease:
                 f"resume that suspended process (kill -CONT {pid}) or end it (kill -KILL {pid})"
             )
         raise ConfigError(
-            f"{self.run} is being written by {describe_holder(holder)}. Choose another job.name, or "
-            + advice
+            f"{self.run} is being written by {describe_holder(holder)}. "
+            f"Choose another job.name, or {advice}"
         )
 
     def _claim(self, last: int, silent_holder: dict[str, Any] | None) -> bool:

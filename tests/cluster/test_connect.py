@@ -107,6 +107,7 @@ def test_a_private_cluster_leaves_the_process_as_it_was_and_another_can_be_joine
     with connect(config, None):
         assert signal.getsignal(signal.SIGTERM) == handler
         pool = Pool(config.cluster, spare_hosts=1)
+        assert pool.is_private
         eventually(lambda: len(pool.poll().ready) == 4)
         with pytest.raises(ConfigError, match="This machine has room for 0"):
             Pool(ClusterConfig(accelerator="gpu")).poll()
