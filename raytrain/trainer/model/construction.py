@@ -95,7 +95,7 @@ class Construction:
         for path, holder, value in leaves:
             if path not in self._constants:
                 array = jnp.asarray(value)
-                arrays.append(array.astype(array.dtype) if array.weak_type else array)
+                arrays.append(_strongly_typed(array))
                 if isinstance(holder, nnx.Variable):
                     holder.set_raw_value(_Stale(path, array))
             elif isinstance(holder, nnx.Variable):
@@ -111,7 +111,7 @@ class Construction:
         by_path = dict(zip(self.order, leaves, strict=True))
         self._constants = {path: leaf for path, leaf in by_path.items() if not trees.is_array(leaf)}
         arrays = (trees.to_jax(x, path) for path, x in by_path.items() if trees.is_array(x))
-        return [array.astype(array.dtype) if array.weak_type else array for array in arrays]
+        return list(map(_strongly_typed, arrays))
 
     def _build(self, seed: Any) -> Any:
         rngs = nnx.Rngs()
@@ -155,6 +155,11 @@ class _Stale:
     __getitem__ = __setitem__ = __array__ = __jax_array__ = astype = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
     __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = _refuse
+
+
+def _strongly_typed(array: jax.Array) -> jax.Array:
+    """The array without JAX's weak type, which a stored copy would not have."""
+    return array.astype(array.dtype) if array.weak_type else array
 
 
 def _check_tree(model: Any, returned: str) -> None:

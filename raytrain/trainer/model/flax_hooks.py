@@ -16,6 +16,7 @@ from flax.nnx.pytreelib import DATA_REGISTRY
 from raytrain.models import graph
 
 _CHANGING = threading.RLock()
+"""Held while Flax is patched, since a patch is seen by every thread."""
 
 
 @contextlib.contextmanager

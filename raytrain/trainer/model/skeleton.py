@@ -1,6 +1,6 @@
 """The model without its arrays: takes an NNX module apart and puts it together again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ _REWRITING_LAYERS = (nnx.SpectralNorm, nnx.WeightNorm)
 """These write their results over the weights of the layer inside them."""
 
 
-def _is(kind: Any, array: Any) -> bool:
+def _has_dtype(kind: Any, array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, kind))
 
 
@@ -39,7 +39,10 @@ def _rounding_warnings(weights: dict[str, Any]) -> list[str]:
 
 
 class Skeleton:
-    """Sorts the variables of a traced model. `tree_model.make_skeleton` makes one."""
+    """A model's structure, with its variables sorted into trainable, frozen and buffers.
+
+    `tree_model.make_skeleton` makes one.
+    """
 
     variables: dict[str, Any]
     """What holds each array: an `nnx.Variable`, or for a plain array its shape."""
@@ -64,7 +67,9 @@ class Skeleton:
         self.streams = [p for p in self._of_type(nnx.RngState) if p.rpartition("/")[0] in streams]
         stored = [path for path in self.variables if path not in self.streams]
         self.names = graph.all_paths(self.abstract_model, stored)
-        self._weights = {p for p in self._of_type(nnx.Param) if _is(jnp.inexact, self.shapes[p])}
+        self._weights = {
+            p for p in self._of_type(nnx.Param) if _has_dtype(jnp.inexact, self.shapes[p])
+        }
         frozen = self._named_as_frozen(stored) | set(self._of_type(graph.Frozen))
         self.trainable = [path for path in stored if path in self._weights and path not in frozen]
         if not self.trainable:
@@ -111,8 +116,11 @@ class Skeleton:
 
     @property
     def depends_on_micro_batches(self) -> bool:
-        """Whether it may draw random numbers, keep statistics, rewrite weights, or says so."""
-        modules = () if self._construction.is_tree else nnx.iter_modules(self.abstract_model)
+        """Whether the way that a batch is cut into micro-batches may change the result.
+
+        It may if the model draws random numbers, keeps statistics, rewrites weights, or says so.
+        """
+        modules = self._modules()
         says_so = any(getattr(each, "depends_on_micro_batches", False) for _, each in modules)
         return bool(says_so or self.streams or self.buffers or self._rewriting_layers())
 
@@ -144,7 +152,7 @@ class Skeleton:
         if cast:
             exact = self._rewriting_layers()
             for path in sorted(self._weights):
-                if _is(jnp.floating, leaves[path]) and not self.matches(path, exact):
+                if _has_dtype(jnp.floating, leaves[path]) and not self.matches(path, exact):
                     leaves[path] = leaves[path].astype(self._dtype)
         for index, path in enumerate(self.streams):
             like = self.shapes[path]
@@ -156,7 +164,7 @@ class Skeleton:
         model = self._construction.assemble(leaves)
         self.set_mode(model, train)
         # A layer that is told to compute in a real type discards imaginary parts.
-        if cast and not any(_is(jnp.complexfloating, like) for like in self.shapes.values()):
+        if cast and not any(_has_dtype(jnp.complexfloating, like) for like in self.shapes.values()):
             for _, module in nnx.iter_modules(model):
                 is_free = getattr(module, "dtype", False) is None
                 if is_free and not isinstance(module, _REWRITING_LAYERS):
@@ -165,8 +173,12 @@ class Skeleton:
 
     def _rewriting_layers(self) -> list[str]:
         """Patterns for the layers whose weights would be left rounded if they were cast."""
-        modules = () if self._construction.is_tree else nnx.iter_modules(self.abstract_model)
+        modules = self._modules()
         return [graph.join(at) or "*" for at, m in modules if isinstance(m, _REWRITING_LAYERS)]
+
+    def _modules(self) -> Iterable[tuple[Any, nnx.Module]]:
+        """Each NNX module with the parts of its path. A plain pytree has none."""
+        return () if self._construction.is_tree else nnx.iter_modules(self.abstract_model)
 
     def set_mode(self, model: nnx.Module, train: bool) -> None:
         """Put the model in train or eval mode. What is wholly frozen stays in eval mode."""

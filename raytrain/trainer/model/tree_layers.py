@@ -45,7 +45,7 @@ def annotations(tree: Any) -> dict[str, Spec]:
 
 
 def _equinox_layers(tree: Any) -> dict[str, Any]:
-    """By the path of their weight."""
+    """Equinox's linear, convolution and embedding layers, by the path of their weight."""
     if not (equinox := sys.modules.get("equinox")):
         return {}
     kinds = equinox.nn.Linear, equinox.nn.Conv, equinox.nn.ConvTranspose, equinox.nn.Embedding

@@ -22,8 +22,11 @@ from raytrain.trainer.state import PyTree
 
 
 class TreeSkeleton(Skeleton):
-    """Inexact arrays train unless `frozen` names them. All others are buffers, which the loss may
-    replace. Leaves that are no arrays stay as the model's function made them."""
+    """The skeleton of a model that is a plain pytree.
+
+    Inexact arrays train unless `frozen` names them. All others are buffers, which the loss may
+    replace. Leaves that are no arrays stay as the model's function made them.
+    """
 
     def _sort_variables(self) -> None:
         model = self.abstract_model
@@ -97,12 +100,12 @@ def arrays_of(model: PyTree) -> Arrays:
 
 
 def _numbers_of(model: PyTree) -> dict[str, Any]:
-    """Without bools: the loss may well have switched a layer's mode."""
+    """The Python numbers by path, but no bools: the loss may have switched a layer's mode."""
     return {path: leaf for path, leaf in by_path(model).items() if type(leaf) in (int, float)}
 
 
 class TreePasses(ForwardPasses):
-    """A pass changes a pytree only by returning it, as the third result of the loss."""
+    """Forward passes over a pytree, which changes only by being the third result of the loss."""
 
     _skeleton: TreeSkeleton
 
