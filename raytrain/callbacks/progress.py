@@ -8,6 +8,7 @@ from raytrain.callbacks.base import Callback, Context, tell_driver
 from raytrain.protocol import messages
 
 PERIOD = 0.25
+"""Seconds between reports."""
 WINDOW = 120
 """The rate is taken over this many reports."""
 
@@ -35,11 +36,11 @@ class Progress(Callback):
             if name.startswith("val/") and isinstance(value, int | float)
             if not name.endswith("/weight")
         }
-        is_loops = ctx.config.loop is not None and "perf/time" in ctx.record  # A logged step.
-        if is_loops:
+        is_logged_loop_step = ctx.config.loop is not None and "perf/time" in ctx.record
+        if is_logged_loop_step:
             own = {k: v for k, v in ctx.metrics.items() if isinstance(v, int | float)}
             validation |= {k: v for k, v in own.items() if k not in ("loss", "lr")}
-        if validation or is_loops or "loss" in ctx.record:
+        if validation or is_logged_loop_step or "loss" in ctx.record:
             self._earlier = ctx.step, ctx.metrics
             self._report(ctx, ctx.step, ctx.metrics, validation)
 

@@ -19,8 +19,9 @@ from raytrain.config.observe import StragglerDetectionConfig
 from raytrain.protocol.messages import RankTimings, SlowRanks, Suspect
 
 NOISE_SECONDS = 0.005
-"""A difference a step below this is the scheduler's, whatever its share of the step."""
+"""A difference of less than this per step counts as noise, whatever its share of the step."""
 PROBES, CONFIRMING_PROBES = 3, 40
+"""How often the device probe runs for a report, and again if it has found a suspect."""
 
 _PHASES = {"dataloading": "data", "callbacks": "callback"}
 

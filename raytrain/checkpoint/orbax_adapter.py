@@ -114,7 +114,10 @@ class _Outbox:
 
 
 def _build_kvstore_tspec(original: Any, directory: str, *args: Any, **options: Any) -> Any:
-    """Adds S3 and credentials, and keeps the one file with a fixed name for `_publish`."""
+    """Build TensorStore's spec with our bucket and credentials, and with the index in memory.
+
+    The index is the one file with a fixed name. `_publish` stores it.
+    """
     if not isinstance(directory, _Folder):
         return original(directory, *args, **options)
     if writing := options.get("ocdbt_write_options"):
@@ -135,7 +138,7 @@ def _build_kvstore_tspec(original: Any, directory: str, *args: Any, **options: A
 
 
 async def _serialize_slices(original: Any, values: Any, infos: Any, args: Any, **how: Any) -> Any:
-    """Orbax writes its host copy once, and drops it. A save must be able to wait and try again."""
+    """Put the host copy into the outbox, unwritten, so that a failed write can be repeated."""
     if not isinstance(outbox := infos[0].parent_dir, _Outbox):
         return await original(values, infos, args, **how)
     outbox.arrays = values, infos, functools.partial(original, **how)
@@ -143,7 +146,7 @@ async def _serialize_slices(original: Any, values: Any, infos: Any, args: Any, *
 
 
 def _check_array_values(original: Any, values: Any, infos: Any, *args: Any, **options: Any) -> None:
-    """Orbax refuses arrays with no elements, which a model may have."""
+    """Skip Orbax's check for our saves: it refuses empty arrays, which a model may have."""
     if not isinstance(infos[0].path if infos else None, _Outbox):
         original(values, infos, *args, **options)
 
@@ -159,6 +162,8 @@ _write_slices = getattr(*WRAPPED[1][:2])
 
 
 class _ArrayHandler(type_handlers.ArrayHandler):
+    """Orbax's handler of JAX arrays, which records them as NumPy's."""
+
     def typestr(self) -> str:
         return "np.ndarray"  # So that plain Orbax can read it without the mesh or a target.
 
@@ -275,7 +280,7 @@ def _entry(name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, Any]
 
 
 def _as_storable(value: Any) -> Any:
-    """A type that TensorStore lacks, such as uint4, is stored as its bits."""
+    """The slices to write. A type that TensorStore lacks, such as uint4, is viewed as its bits."""
     if hasattr(ts, value.dtype.name):
         return value
     bits = np.dtype(f"u{value.dtype.itemsize}")
@@ -287,10 +292,13 @@ def _as_storable(value: Any) -> Any:
 
 
 def _chunking(value: Any) -> Any:
-    """Chunks must divide a shard. For a prime length, one large chunk beats millions of crumbs."""
+    """The `SaveArgs` that cut an array into chunks of about `CHUNK_BYTES`.
+
+    Chunks must divide a shard, so one of prime length would get tiny ones. It is left whole.
+    """
     chunk = choose_chunk_shape(value.global_shape, value.local_shape, value.dtype, CHUNK_BYTES)
-    is_crumb = math.prod(chunk) * value.dtype.itemsize < CHUNK_BYTES // 64
-    return ocp.SaveArgs(chunk_byte_size=None if is_crumb else CHUNK_BYTES)
+    is_tiny = math.prod(chunk) * value.dtype.itemsize < CHUNK_BYTES // 64
+    return ocp.SaveArgs(chunk_byte_size=None if is_tiny else CHUNK_BYTES)
 
 
 async def _until(deadline: Deadline, work: Coroutine[Any, Any, Any]) -> None:

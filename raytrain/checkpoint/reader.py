@@ -68,7 +68,7 @@ class StepReader:
         def inspect() -> dict[str, Any]:
             if checkpoints.is_tree(step):
                 return foreign.manifest(step, expected)
-            return _twice(lambda: checkpoints.inspect(step))
+            return _retry_if_damaged(lambda: checkpoints.inspect(step))
 
         # Only rank 0 judges what is missing: a host that sees another disk must condemn nothing.
         manifest = ranks.ask_leader(inspect, self._deadline())
@@ -87,11 +87,11 @@ class StepReader:
             self._ranks.combine(lambda: self._check_index(items), lambda _: None, deadline)
             self._ranks.combine(
                 lambda: transfer("read", self.step, lambda: self._read(requests)),
-                lambda sums: self._judge(requests, sums),
+                lambda sums: self._verify_checksums(requests, sums),
                 deadline,
             )
 
-        _twice(attempt)
+        _retry_if_damaged(attempt)
 
     def read_chunks(
         self, item: str, path: str, receive: Callable[[Region, np.ndarray], None]
@@ -116,13 +116,13 @@ class StepReader:
             if item not in self._checked_items:
                 self._check_index([item])
                 self._checked_items.add(item)
-            self._judge([Request(item, path)], [[transfer("read", self.step, sums)]])
+            self._verify_checksums([Request(item, path)], [[transfer("read", self.step, sums)]])
 
-        _twice(attempt)
+        _retry_if_damaged(attempt)
 
     def read_file(self, name: str) -> bytes | None:
         """A verified file of the step, or None if it was saved without one of that name."""
-        return _twice(lambda: self._verified(name)) if name in self._files else None
+        return _retry_if_damaged(lambda: self._verified(name)) if name in self._files else None
 
     def _deadline(self) -> Deadline:
         return Deadline(self._timeout, f"Reading {self.step}")
@@ -188,7 +188,10 @@ class StepReader:
         entry, like = self.arrays[request.item][request.path], request.like
         return "checksum" in entry and (like is None or like.shape == tuple(entry["shape"]))
 
-    def _judge(self, requests: list[Request], by_rank: list[list[dict[str, int]]]) -> None:
+    def _verify_checksums(
+        self, requests: list[Request], by_rank: list[list[dict[str, int]]]
+    ) -> None:
+        """Compare the checksums of what the ranks have read with each other and the manifest."""
         wrong = []
         for number, request in enumerate(requests):
             item, path = request.item, request.path
@@ -207,7 +210,7 @@ class StepReader:
             raise Damaged(f"wrong checksum of {some(dict.fromkeys(wrong))}")
 
 
-def _twice(work: Callable[[], Any]) -> Any:
+def _retry_if_damaged(work: Callable[[], Any]) -> Any:
     """Run `work` again if it finds damage, since the network may have corrupted the first read."""
     try:
         return work()

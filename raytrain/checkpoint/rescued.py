@@ -16,7 +16,7 @@ from raytrain.storage.location import Location
 
 
 class RescueReader(StepReader):
-    """Every array is verified by the rank that reads it."""
+    """A `StepReader` over a rescue's folder. Every array is verified by the rank that reads it."""
 
     def __init__(self, step: Location, ranks: Agreement, timeout: float) -> None:
         self.step, self._ranks, self._timeout = step, ranks, timeout

@@ -40,7 +40,7 @@ class Start(NamedTuple):
 
 @dataclasses.dataclass
 class _Plan:
-    """What one step supplies."""
+    """Which stored array of one step fills each leaf, and what to tell the user of the fit."""
 
     sources: dict[Name, Name | Merge] = dataclasses.field(default_factory=dict)
     resized: set[Name] = dataclasses.field(default_factory=set)
@@ -48,6 +48,7 @@ class _Plan:
     merged: int = 0
     """How many kernels are made from frozen layers."""
     has_averages: bool = False
+    """Whether a saved EMA is loaded as the weights."""
 
     def add(self, item: str, fit: Match) -> None:
         self.sources |= {(item, path): (item, path) for path in fit.loaded}
@@ -124,7 +125,10 @@ class Starter:
             logger.warning(f"Falling back to {instead}. The damaged step is kept in {kept}")
 
     def _continue(self, reader: StepReader, origin: str | None) -> Start:
-        """Everything. The driver has already refused a changed config, unless told to allow it."""
+        """Resume from a step: load all of its items, and its meta.
+
+        The driver has already refused a changed config, unless told to allow it.
+        """
         plan = self._plan_model(reader, excused=set(), ema_as_weights=False)
         for item in self.assembly.wanted:
             if item != "model":
@@ -133,7 +137,10 @@ class Starter:
         return Start(items, reader.meta, str(reader.step), origin or reader.meta.get("origin"))
 
     def _load_parts(self, reader: StepReader, origin: str) -> Start:
-        """`load_path`. What it does not supply comes from `init`, or else from the initialiser."""
+        """Start from the parts of `checkpoint.load_path` that the settings ask for.
+
+        The rest comes from `checkpoint.init`, or else from the initialiser.
+        """
         settings = self.config.checkpoint
         parts: set[str] = {"model"}
         meta: dict[str, Any] = {}

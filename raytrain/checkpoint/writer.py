@@ -94,7 +94,8 @@ class StepWriter:
                     self._before_change()
                 checkpoints.remove_step(self._target, self._run)
 
-    def _may_change(self) -> None:
+    def _require_lease_and_time(self) -> None:
+        """Raise unless the lease is still held and there is time left."""
         self._before_change()
         self._deadline.check()
 
@@ -121,10 +122,10 @@ class StepWriter:
         folder = self._final.parent
         for name in fnmatch.filter(folder.list() if folder.is_local else (), f"{self._step}.*"):
             if checkpoints.is_leftover(folder / name):  # An earlier try at this step.
-                self._may_change()
+                self._require_lease_and_time()
                 checkpoints.remove_step(folder / name, self._run)
         if self._final.list():
-            self._may_change()
+            self._require_lease_and_time()
             if checkpoints.is_leftover(self._final):
                 checkpoints.remove_step(self._final, self._run)
             if self._final.list():  # Damaged or somebody else's, so not ours to delete.
@@ -193,7 +194,7 @@ class StepWriter:
         manifest = {"step": self._step, "time": time.time(), "meta": meta}
         manifest |= {"arrays": self._entries, "files": files}
 
-        self._may_change()
+        self._require_lease_and_time()
         checkpoints.write_manifest(self._target, manifest)
         self._deadline.check()
         (self._target / COMMIT).write_bytes(b"")

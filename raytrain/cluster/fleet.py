@@ -27,7 +27,7 @@ POLLS_PER_SECOND = 500
 
 
 def poll_period(hosts: int) -> float:
-    """With many hosts, each is asked less often. Faults do not wait for that."""
+    """Seconds that one long poll of a keeper lasts: more with many hosts. A fault ends it early."""
     return max(POLL_SECONDS, hosts / POLLS_PER_SECOND)
 
 
@@ -43,7 +43,10 @@ class _Keeper:
 
 
 class RayFleet:
-    """Implements `membership.Fleet`. Any thread may `tell`; the rest is for one thread."""
+    """The keepers as Ray actors: a `membership.Fleet`.
+
+    Any thread may `tell`. The other methods are for one thread.
+    """
 
     def __init__(self, config: Config, job: Job) -> None:
         recovery, env = config.recovery, dict(config.cluster.env)
@@ -88,7 +91,7 @@ class RayFleet:
             if isinstance(answer, Envelope):
                 yield host_id, answer
             elif host_id in self._keepers:
-                for envelope in self._open(host_id, *answer):
+                for envelope in self._read_answer(host_id, *answer):
                     if isinstance(lost := envelope.message, HostLost):
                         self._lose(host_id, lost.cause, lost.kind, envelope.at)
                     else:
@@ -119,7 +122,8 @@ class RayFleet:
         answer = self._keepers[host_id].actor.poll.remote(seconds)
         answer.future().add_done_callback(lambda f: self._inbox.put((host_id, (f, time.time()))))
 
-    def _open(self, host_id: str, future: Any, received: float) -> list[Envelope]:
+    def _read_answer(self, host_id: str, future: Any, received: float) -> list[Envelope]:
+        """The messages in a keeper's answer, on the driver's clock. Starts the next poll."""
         if error := future.exception():
             out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
             reason = " ".join(str(error).split())[-300:]

@@ -1,5 +1,4 @@
-"""Processes on a job's hosts that run a function and answer within a deadline, for `doctor`
-and `eval`."""
+"""Runs functions on a job's hosts, within a deadline, for `raytrain doctor` and `eval`."""
 
 import contextlib
 import functools

@@ -92,7 +92,7 @@ class LocalNode:
         dashboard: bool = False,
         autoscaling: str | None = None,
     ) -> None:
-        """A count of GPUs or TPU chips is only declared; None finds the machine's own."""
+        """`gpus` and `tpus` are declared to Ray, real or not. None finds the machine's own."""
         spec = {
             "parent": os.getpid(),
             "folder": str(folder),

@@ -31,7 +31,7 @@ from raytrain.host.vitals import is_gone
 
 _PR_SET_CHILD_SUBREAPER = 36
 _RESCUER_SECONDS = 2.0
-"""A rescuer with little or nothing to write is waited for. Any other ends by itself."""
+"""How long an ending node waits for its rescuers. One that takes longer ends by itself."""
 _AGENT_PORTS = (
     "metrics_agent_port",
     "metrics_export_port",
@@ -151,7 +151,10 @@ def _is_rescuer(process: psutil.Process) -> bool:
 
 
 def _end(spec: dict[str, Any], loses_power: bool) -> None:
-    """Stop every process before killing any, so that none gets to report another's death."""
+    """Kill the node, and unless it `loses_power`, spare its rescuers.
+
+    Every process is stopped before any is killed, so that none reports another's death.
+    """
     while processes := [each for each in _living() if loses_power or not _is_rescuer(each)]:
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in processes:

@@ -18,7 +18,8 @@ POD_TYPE = "ray.io/tpu-pod-type"
 TOPOLOGY = "ray.io/tpu-topology"
 _TYPE = "accelerator_type:"
 _HEAD = "node:__internal_head__"
-_A_SHARE = 0.001  # The amount to ask of a resource that is only a label, as Ray itself does.
+_LABEL_AMOUNT = 0.001
+"""The amount to ask of a resource that is only a label, as Ray itself does."""
 _OWN_FIELDS = {"CPU": "cpus_per_host", "GPU": "devices_per_host", "TPU": "devices_per_host"}
 
 
@@ -87,7 +88,7 @@ def resolve(cluster: ClusterConfig, nodes: Sequence[Node]) -> Need:
     bundle = {"CPU": cluster.cpus_per_host} if cluster.cpus_per_host else {}
     bundle |= cluster.resources
     if cluster.accelerator_type:
-        bundle[_TYPE + accelerators.ray_accelerator_type(cluster.accelerator_type)] = _A_SHARE
+        bundle[_TYPE + accelerators.ray_accelerator_type(cluster.accelerator_type)] = _LABEL_AMOUNT
     marks = {name: amount for name, amount in bundle.items() if name != "CPU"}
     nodes = [node for node in nodes if not marks or room(node.resources, marks)]
     kind = requested_accelerator(cluster)
@@ -96,7 +97,7 @@ def resolve(cluster: ClusterConfig, nodes: Sequence[Node]) -> Need:
         kind = next(present, "cpu")
     if kind == "cpu":
         return Need("cpu", cluster.devices_per_host or 1, bundle or {"memory": 1})
-    nodes = _best_alike(cluster, kind.upper(), nodes, bundle)
+    nodes = _nodes_of_best_model(cluster, kind.upper(), nodes, bundle)
     found = int(nodes[0].resources[kind.upper()]) if nodes else None
     if kind == "gpu":
         count = cluster.devices_per_host or found or 1
@@ -104,7 +105,7 @@ def resolve(cluster: ClusterConfig, nodes: Sequence[Node]) -> Need:
     return _tpu_need(cluster, nodes, bundle, found)
 
 
-def _best_alike(
+def _nodes_of_best_model(
     cluster: ClusterConfig, resource: str, nodes: Sequence[Node], bundle: dict[str, float]
 ) -> list[Node]:
     """The nodes of the accelerator model that fits the job best. Adds that model to `bundle`."""
@@ -124,7 +125,7 @@ def _best_alike(
         return []
     best = max(sorted(kinds), key=merit)
     if best[0] and len({kind[0] for kind in kinds}) > 1:  # One program cannot span two models.
-        bundle[_TYPE + best[0]] = _A_SHARE
+        bundle[_TYPE + best[0]] = _LABEL_AMOUNT
     return kinds[best]
 
 

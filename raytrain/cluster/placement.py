@@ -56,18 +56,18 @@ class Pool:
         self._pending: list[Reservation] = []
         self._withdrawn: list[Reservation] = []  # Unwanted, but not yet safe to remove.
         self._by_host: dict[str, Reservation] = {}
-        self._excluded: set[str] = set()
-        self._suspect: set[str] = set()
+        self._excluded: set[str] = set()  # Nodes that the run has given up for good.
+        self._suspect: set[str] = set()  # Nodes that have lost a host, and may be dead.
         self._started = False  # Whether there have ever been enough hosts.
         self._nodes: dict[str, Node] = {}
         self._dead: list[Node] = []
         self._draining: dict[str, float] = {}
         self._next_look = self._next_review = self._paused_until = 0.0
         self._last_join = self._last_enough = time.monotonic()
-        self._outlook = ""
+        self._outlook = ""  # A sentence on whether more hosts can come.
         self._is_exhausted = False
         self._supply = Supply()
-        self._look()
+        self._read_nodes()
         self._need = needs.resolve(cluster, self._usable())
 
     @property
@@ -97,11 +97,11 @@ class Pool:
             return self._supply
         for request in granted:
             request.locate()
-        self._look()
+        self._read_nodes()
         if not self._started:
             self._reconsider_need()
-        self._settle()
-        self._ask()
+        self._resolve_pending()
+        self._request_missing()
         have = len(self._healthy()) * self.unit_size
         if have >= self.least:
             self._last_enough = began
@@ -110,7 +110,7 @@ class Pool:
         if have >= self.least and not self._started:
             # Hosts that are a moment away are worth more than starting without them.
             self._started = have >= self.wanted or not any(r.place for r in self._pending)
-        self._publish()
+        self._update_supply()
         now = time.monotonic()
         period = POLL_SECONDS if self._pending or have < self.wanted else IDLE_POLL_SECONDS
         self._next_look = now + min(max(period, 10 * (now - began)), 2.0)
@@ -143,7 +143,7 @@ class Pool:
         while self._remove_withdrawn():
             time.sleep(0.02)
 
-    def _look(self) -> None:
+    def _read_nodes(self) -> None:
         known = self._nodes
         self._nodes, self._dead = {}, []
         for row in ray.nodes():
@@ -164,7 +164,7 @@ class Pool:
         return [unit for unit in self._units if self._draining.keys().isdisjoint(unit.node_ids)]
 
     def _reconsider_need(self) -> None:
-        """The first nodes of an empty cluster show what `auto` and "all devices" mean."""
+        """Resolve the need again, since new nodes may change what `auto` and "all devices" mean."""
         need = needs.resolve(self._cluster, self._usable())
         if need != self._need:
             self._release_all()
@@ -180,7 +180,7 @@ class Pool:
         stranded = needs.stranded(usable, [*self._dead, *leaving])
         return frozenset(excluded | claimed | stranded | needs.other_slices(self._need, usable))
 
-    def _settle(self) -> None:
+    def _resolve_pending(self) -> None:
         """Release lost units and reservations that cannot succeed. Turn granted ones into hosts."""
         for unit in list(self._units):
             if not all(node_id in self._nodes for node_id in unit.node_ids):
@@ -207,6 +207,7 @@ class Pool:
         return not avoids <= request.avoids
 
     def _admit(self, request: Reservation) -> None:
+        """Turn a granted reservation into a unit of hosts."""
         self._pending.remove(request)
         need, first = self._need, self._nodes[request.node_ids[0]]
         if needs.wider_slices(need, [first]):  # Such a node joined after the request was made.
@@ -228,7 +229,7 @@ class Pool:
         self._units.append(request)
         self._by_host |= dict.fromkeys((host.id for host in request.hosts), request)
 
-    def _ask(self) -> None:
+    def _request_missing(self) -> None:
         """Reserve free nodes by name, to spread over them, and leave the rest as open demand."""
         need = self._need
         # Open demand for a slice never becomes hosts: it gives way when a whole slice is free.
@@ -313,6 +314,7 @@ class Pool:
                 self._paused_until = now + YIELD_SECONDS
 
     def _refusal(self, fits: int, private: bool) -> str:
+        """The error message for a cluster that has room for only `fits` hosts, and cannot grow."""
         need = self._need
         if fits:
             fix = f"Set cluster.{'min_hosts' if self._cluster.min_hosts else 'hosts'}={fits}"
@@ -330,7 +332,7 @@ class Pool:
             f"{needs.describe(need, self._usable())}. {fix}."
         )
 
-    def _publish(self) -> None:
+    def _update_supply(self) -> None:
         have = len(self._healthy()) * self.unit_size
         waiting = None
         if have < self.wanted and not all(map(self._is_imminent, self._pending)):

@@ -8,11 +8,14 @@ from ray.util.metrics import Counter, Gauge
 from raytrain.records.summary import metric_priority
 
 MAX_NAMES = 200
-"""Each name is a time series of its own, which the cluster keeps in memory."""
+"""The most metrics to export: each is a time series, which the cluster keeps in memory."""
 
 
 class RayMetrics:
-    """Create it in the driver, once Ray is up. Ray puts `ray_` before each name."""
+    """Exports a run's metrics and events as Ray gauges and counters.
+
+    Create it in the driver, once Ray is up. Ray puts `ray_` before each name.
+    """
 
     def __init__(self, run_name: str) -> None:
         def make(kind: Any, name: str, description: str, *tags: str) -> Any:

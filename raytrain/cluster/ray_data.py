@@ -20,8 +20,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_THREADS = 8
+"""The most CPUs that one task is given."""
 _RETRIES = 10
-"""By default, an item that kills every worker would be tried for ever."""
+"""How often a task whose worker died is repeated. Ray Data's default is for ever."""
 _QUEUED = 1024
 """Tasks that may wait for a CPU, even on a small cluster. An autoscaler adds nodes for them."""
 
@@ -84,7 +85,7 @@ def map_on_ray(
 
 
 def _do_items(batch: dict[str, np.ndarray], work: list[Any], cpus: int) -> dict[str, Any]:
-    """A task. A user's mistake is an answer, so that it arrives without a traceback."""
+    """The Ray Data task. It returns a `RaytrainError`, so that one arrives without a traceback."""
     import ray
 
     def answer(number: int) -> Any:

@@ -43,7 +43,7 @@ class Channel:
     def offer_salvage(self, salvage: Callable[[Collection[int]], None]) -> None:
         self._salvage = salvage
 
-    def _give_up_state(self, absent: Collection[int]) -> None:
+    def _run_salvage(self, absent: Collection[int]) -> None:
         with contextlib.suppress(Exception):  # The devices may be past reading.
             self._salvage(absent)
         self.send(messages.SalvageDone())
@@ -61,6 +61,6 @@ class Channel:
             case commands.BufferAnswer(request, number):
                 self._answers.pop(request).put(number)
             case commands.Salvage(absent):
-                self._in_background(lambda: self._give_up_state(absent))
+                self._in_background(lambda: self._run_salvage(absent))
             case _:
                 assert_never(command)

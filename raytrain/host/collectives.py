@@ -45,7 +45,7 @@ def initialize(
 
 
 def _await_listener(coordinator: tuple[str, int]) -> None:
-    """JAX backs off for a whole second if it dials too early."""
+    """Wait until the coordinator listens: JAX backs off for a second if it connects too early."""
     while True:
         with contextlib.suppress(OSError), socket.create_connection(coordinator, timeout=5):
             return

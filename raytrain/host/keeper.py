@@ -60,7 +60,10 @@ def find_port(address: str, pinned: int | None) -> messages.PortFound | Failure:
 
 @dataclasses.dataclass
 class Keeper:
-    """One thread calls `obey` and another `collect`. Each worker's thread calls `hear`."""
+    """Carries out the driver's commands on one host, and collects the messages for it.
+
+    One thread calls `obey` and another `collect`. Each worker's thread calls `hear`.
+    """
 
     host: Host
     job: commands.Job

@@ -29,7 +29,7 @@ Ray itself ends the node after 60."""
 
 @ray.remote(concurrency_groups={"commands": 1, "polls": 1})  # type: ignore[call-overload]
 class KeeperActor:
-    """The driver calls `command` and `poll`."""
+    """Connects a `Keeper` to Ray. The driver calls `command` and `poll`."""
 
     def __init__(self, host: Host, job: Job, settings: KeeperSettings) -> None:
         self._urgent, self._polled = threading.Event(), time.monotonic()

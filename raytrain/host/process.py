@@ -40,7 +40,10 @@ class Owner(Protocol):
 
 
 class WorkerProcess:
-    """One worker or standby. A Unix socket keeps what it has sent when it dies."""
+    """The handle on one worker or standby.
+
+    They talk over a Unix socket, which keeps what the worker has sent when it dies.
+    """
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class WorkerProcess:
                 self._connection.send(command)
 
     def _on_actor_end(self, future: Any) -> None:
-        """Ray knows of deaths that the socket cannot show, or cannot explain."""
+        """Note why the actor ended: Ray knows of deaths that the socket cannot show or explain."""
         self._failure = error = future.exception()
         if isinstance(error, ray.exceptions.OutOfMemoryError):
             self._owner.hear(self, KilledByRay(str(error)), time.monotonic())
@@ -172,7 +175,7 @@ class WorkerProcess:
         return b""
 
     def kill(self) -> bool:
-        """Returns whether the process is gone, with all of its messages delivered."""
+        """Kill it and its children. Returns whether it is gone, with all its messages delivered."""
         process = self._process
         if process is None:
             ray.kill(self._actor)

@@ -1,4 +1,4 @@
-"""Hides the death of JAX's coordinator from a worker, which must live to give up its state.
+"""Hides the death of JAX's coordinator from a worker, so that it lives to take a salvage.
 
 JAX aborts a process the moment that its connection to rank 0 breaks. So the worker connects through
 its keeper, which then stays silent until the worker is killed.

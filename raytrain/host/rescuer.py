@@ -73,7 +73,10 @@ class RescuerProcess:
 def _rescue(
     target: RescueTarget, order: tuple[int, int], buffers: Sequence[Buffer], patience: float
 ) -> str | None:
-    """Returns what went wrong. It waits for storage that is down for up to `patience` seconds."""
+    """Write the snapshot to storage, and return what went wrong.
+
+    `order` is the attempt and its number of hosts. An outage gets up to `patience` seconds.
+    """
     if not any(buffer.label for buffer in buffers):
         return None
     signal.alarm(target.timeout)  # With no handler, this ends the process wherever it is stuck.

@@ -16,7 +16,7 @@ from raytrain.snapshot.network import RemotePart
 from raytrain.snapshot.store import SnapshotStore
 
 SALVAGE_SECONDS = 1.0
-"""How long a worker gets to give up its state. One that begins gets longer, by its size."""
+"""How long a worker gets to begin a salvage. It then gets more time, by the snapshot's size."""
 SALVAGE_BYTES_PER_SECOND = 100e6
 MESSAGE_SECONDS = 0.001
 """Processor time that a snapshot's messages take, in the worker and the keeper."""
@@ -36,7 +36,10 @@ class Rescuer(Protocol):
 
 @dataclass
 class SnapshotService:
-    """Serves one worker at a time. Its own thread does all that is slow, in the order given."""
+    """Manages a host's snapshot buffers, for one worker at a time.
+
+    Its own thread does all that is slow, in the order given.
+    """
 
     store: SnapshotStore
     address: Address
@@ -182,7 +185,10 @@ class SnapshotService:
         self.post(report, snapshot.attempt)
 
     def _receive(self, remote: RemotePart, snapshot: SnapshotId, rank: int) -> float:
-        """The processor seconds that it took; 0 if the neighbour has lost or overwritten it."""
+        """Copy a neighbour's part into a buffer.
+
+        Returns the processor seconds that it took; 0 if the neighbour has lost or overwritten it.
+        """
         label = remote.open()
         if not label or label.part[:2] != (snapshot, rank) or remote is not self._fetching:
             return 0

@@ -11,7 +11,7 @@ from raytrain.snapshot.source import LocalPart, PartReader, SnapshotSource
 
 
 class KeeperSink:
-    """Implements `SnapshotSink`."""
+    """A `SnapshotSink` that writes into the memory which the worker shares with its keeper."""
 
     def __init__(self, channel: Channel, buffers: Sequence[Buffer]) -> None:
         self._channel, self._buffers = channel, buffers

@@ -19,7 +19,7 @@ _LAST_WORDS = re.compile(
 
 
 def processor_time(process: psutil.Process) -> float:
-    """Grows while any thread runs. Ray's own threads do, even when Python's hold the GIL."""
+    """The CPU seconds of all threads. Ray's own add to it even while the GIL is held."""
     if sys.platform == "linux":
         return time.clock_gettime(~process.pid << 3 | 2)  # clock_getcpuclockid: exact, not ticks.
     return sum(process.cpu_times()[:2])

@@ -51,6 +51,8 @@ class _Socket:
 
 @ray.remote(num_cpus=0)
 class Worker:
+    """The Ray actor of a worker. It reserves nothing: its keeper holds the host's resources."""
+
     def serve(self, socket_path: str, folder: Path, environment: Mapping[str, str | None]) -> None:
         """Import, wait for an attempt, and train. It never returns."""
         keeper, page = _Socket(socket_path), PhasePage(folder / "phase")

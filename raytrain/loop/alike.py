@@ -19,12 +19,12 @@ _EVERY = 128
 
 
 def is_due(call: int) -> bool:
-    """Calls 1, 2, 4 and so on, and then every 128th, since a check waits for all ranks."""
+    """Whether to check this call: 1, 2, 4 and so on, then every 128th. A check waits for all."""
     return call.bit_count() == 1 or call % _EVERY == 0
 
 
 def require_alike(arguments: Any, engine: Engine) -> None:
-    """`arguments` is `(args, kwargs)`. Every rank must make the call."""
+    """Raise if the host values in `(args, kwargs)` differ by rank. Every rank must call this."""
     sums = {
         jax.tree_util.keystr(keys[1:]): zlib.crc32(np.asarray(shards.key_data(leaf)).tobytes())
         for keys, leaf in jax.tree.leaves_with_path(arguments)

@@ -34,7 +34,7 @@ def train(config: Config, link: Link, devices: Sequence[Any]) -> Outcome:
             with contextlib.suppress(Leaving):
                 _call(config.loop, stepper)
         except Exception as error:
-            _keep_the_steps(stepper, error)
+            _save_after_error(stepper, error)
             raise
         stepper.ctx.end_attempt()
         engine.state = None  # The loop may have donated it on its way out.
@@ -58,7 +58,7 @@ def _call(loop: Any, stepper: Stepper) -> None:
     stepper.end(line)
 
 
-def _keep_the_steps(stepper: Stepper, error: Exception) -> None:
+def _save_after_error(stepper: Stepper, error: Exception) -> None:
     """Save the committed steps after an error in the job's code or data.
 
     One host saves at once, if the state is whole. Several may be anywhere by now, even inside a

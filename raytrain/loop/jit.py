@@ -115,7 +115,7 @@ class LoopJit:
         return tuple(mark(number, value) for number, value in enumerate(args)), marked
 
     def _program(self, arguments: Any, leaves: list[Any], structure: Any) -> _Program | None:
-        """None under a trace, where the call is part of another program."""
+        """The executable for these arguments. None under a trace, where the call is inlined."""
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return None
         traced = list(_are_traced(arguments))
@@ -130,7 +130,7 @@ class LoopJit:
         return self._programs[structure, likes]
 
     def _like(self, leaf: Any) -> jax.ShapeDtypeStruct:
-        """What is not on the mesh yet, such as a NumPy array, is the same on every device."""
+        """An argument's type and sharding. One that is not on the mesh yet is replicated."""
         kind, sharding = jax.typeof(leaf), NamedSharding(self._engine.mesh, P())
         if isinstance(leaf, jax.Array) and leaf.committed and not leaf.is_deleted():
             is_whole = leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
@@ -145,9 +145,11 @@ class LoopJit:
 
         def flat(*arrays: jax.Array) -> list[Any]:
             given = dict(zip(inputs, arrays, strict=True))
-            leaves = [given.get(n, _opened(like)) for n, like in enumerate(likes)]
+            leaves = [given.get(n, _unwrap_static(like)) for n, like in enumerate(likes)]
             args, kwargs = structure.unflatten(leaves)
-            result = self._function(*map(_opened, args), **{k: _opened(kwargs[k]) for k in kwargs})
+            result = self._function(
+                *map(_unwrap_static, args), **{k: _unwrap_static(kwargs[k]) for k in kwargs}
+            )
             if self._keeps_shardings and (state := self._state()):
                 result = _sharded_like(result, state)
             leaves, seen["results"] = jax.tree.flatten(result)
@@ -167,7 +169,7 @@ class LoopJit:
         return _Program(compiled, inputs, seen["results"], seen["constants"])
 
 
-def _opened(argument: Any) -> Any:
+def _unwrap_static(argument: Any) -> Any:
     return argument.value if isinstance(argument, _Static) else argument
 
 
@@ -189,7 +191,7 @@ def _arguments_named(
 
 
 def _are_traced(tree: Any) -> Iterator[bool]:
-    """For each leaf. As under `equinox.filter_jit`, a module's own Python scalars are static."""
+    """Whether each leaf is traced. As in `equinox.filter_jit`, a module's scalars are not."""
     module = trees.equinox_module()
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module)):
         for leaf in jax.tree.leaves(node):
@@ -208,11 +210,11 @@ def _sharded_like(result: Any, state: LoopTree) -> Any:
     level = [(state.abstract, placed)]
     while level:  # Of parts that look alike, such as weights and their moments, the highest wins.
         for node, shardings in level:
-            parts.setdefault(_looks(node), jax.tree.leaves(shardings))
+            parts.setdefault(_paths_and_shapes(node), jax.tree.leaves(shardings))
         level = [p for a, b in level for p in zip(_children(a), _children(b), strict=True)]
 
     def constrain(node: Any) -> Any:
-        if (shardings := parts.get(_looks(node))) is None:
+        if (shardings := parts.get(_paths_and_shapes(node))) is None:
             return node
         leaves, structure = jax.tree.flatten(node)
         return jax.tree.unflatten(
@@ -223,11 +225,11 @@ def _sharded_like(result: Any, state: LoopTree) -> Any:
             ],
         )
 
-    return jax.tree.map(constrain, result, is_leaf=lambda node: _looks(node) in parts)
+    return jax.tree.map(constrain, result, is_leaf=lambda node: _paths_and_shapes(node) in parts)
 
 
-def _looks(tree: Any) -> tuple[Any, ...]:
-    """Equal for trees whose leaves have the same paths and shapes."""
+def _paths_and_shapes(tree: Any) -> tuple[Any, ...]:
+    """A key that is equal for trees whose leaves have the same paths and shapes."""
     return tuple(
         (str(keys), getattr(leaf, "shape", ()) if _is_number(leaf) else None)
         for keys, leaf in jax.tree.leaves_with_path(tree)

@@ -26,19 +26,19 @@ class StepMetrics(Mapping[str, Any]):
         self._given, self._engine = values, engine
         # One array shows when the step is done. Most steps donate the state, so a metric is better.
         arrays = (x for each in (values.values(), leaves) for x in each if hasattr(x, "is_ready"))
-        self._sign: Any = next(arrays, None)
+        self._sentinel: Any = next(arrays, None)
         self._values: dict[str, Any] | None = None
 
     @property
     def would_wait(self) -> bool:
-        sign = self._sign
-        return sign is not None and not sign.is_deleted() and not sign.is_ready()
+        sentinel = self._sentinel
+        return sentinel is not None and not sentinel.is_deleted() and not sentinel.is_ready()
 
     def wait(self) -> None:
         if self.would_wait:
             with self._engine.phases.waiting():
-                jax.block_until_ready(self._sign)
-        self._sign = None
+                jax.block_until_ready(self._sentinel)
+        self._sentinel = None
 
     def main_value(self) -> float:
         """`loss`, or else the first metric on the devices. A redone step is compared by it."""

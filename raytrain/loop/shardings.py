@@ -47,7 +47,7 @@ def shard_state(
 
 
 def _matches(path: str, pattern: str) -> bool:
-    """A pattern may begin at any level, so a weight's rule also covers its moments and averages."""
+    """Whether a rule matches from any level, so that a weight's covers its moments and averages."""
     return paths.matches(path, [pattern, f"*/{pattern}"])
 
 

@@ -44,7 +44,7 @@ class Stepper:
         self._endings = Agreement(engine.rank, engine.world_size, "loop-end")
         self.tree: LoopTree | None = None
         self._leaves: list[Any] = []
-        """Those of the last committed state."""
+        """The leaves of the last committed state."""
         self._prepared: int | None = None
         """The step that the engine holds in the form for storing."""
         self._layout: dict[str, Any] = {}
@@ -55,6 +55,8 @@ class Stepper:
         self._record: dict[str, Any] = {}
         self._first_step = 0
         self._has_ended = False
+        self._is_finished = False
+        """Whether the run has been finished for good, by this attempt or before it."""
         self.line = ""
         """Where the user's loop asks for its steps."""
 
@@ -278,6 +280,7 @@ class Stepper:
             )
 
     def _is_whole(self) -> bool:
+        """Whether no array of the last committed state has been donated."""
         return not any(isinstance(x, jax.Array) and x.is_deleted() for x in self._leaves)
 
     def can_save(self) -> bool:

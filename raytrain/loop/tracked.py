@@ -15,6 +15,8 @@ _FREE_SECONDS, _SHARE = 0.2, 0.005
 
 
 class TrackedAtCommit:
+    """Copies the tracked objects' state at each commit, for as long as that is cheap."""
+
     def __init__(self, host_state: HostState, is_resumed: bool) -> None:
         """Make it as soon as the objects are restored."""
         self._host_state = host_state

@@ -61,7 +61,7 @@ class Request(Message):
 
 
 class SaveStarted(Message):
-    """Until the save ends, a fault makes the driver order it again."""
+    """A save has begun. If a fault comes before its end, the driver orders it again."""
 
     step: int
 
@@ -137,7 +137,7 @@ class Observation(Message):
 
 
 class Progress(Observation):
-    """For the progress bar. With `line`, it is also printed."""
+    """The figures for the progress bar. With `line`, they are also printed."""
 
     event = "progress"
     max_iter: int | None
@@ -171,11 +171,15 @@ class Skipped(Observation):
 
 
 class ProfileWritten(Observation):
+    """A trace or a memory profile is in the run folder."""
+
     event = "profile"
     path: str
 
 
 class CheckpointDamaged(Observation):
+    """This step's checkpoint failed its checks, and was set aside."""
+
     event = "checkpoint_damaged"
     error: str
 
@@ -291,7 +295,7 @@ class SnapshotCopied(Message):
     round: int
     snapshot: SnapshotId | None
     seconds: float = 0.0
-    """Of processor time."""
+    """The processor time that the copy took."""
     error: str | None = None
 
 
@@ -310,7 +314,7 @@ class PhaseReport(NamedTuple):
 
 
 class Heartbeat(Message):
-    """Ends each of a keeper's answers."""
+    """A keeper's sign of life and its worker's phase. It ends each answer to a poll."""
 
     pid: int
     is_warm: bool
@@ -321,6 +325,8 @@ class Heartbeat(Message):
 
 
 class PortFound(Message):
+    """The answer to `FindPort`."""
+
     port: int
 
 

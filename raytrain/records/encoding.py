@@ -76,6 +76,7 @@ def read_lines(file: Location) -> Iterator[dict[str, Any]]:
 
 
 def parse_lines(data: bytes) -> Iterator[dict[str, Any]]:
+    """The JSON objects in JSON Lines. Any other line is left out."""
     for line in data.splitlines():
         try:
             record = json.loads(line)

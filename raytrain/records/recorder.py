@@ -25,12 +25,13 @@ TIMINGS_PERIOD = 60.0
 """Seconds between stored timings. They only serve to rebuild a damaged summary."""
 
 _TURNING_POINTS = ("waiting", "attempt", "incident", "end")
+"""Events before which the latest timings are stored, whether or not they are due."""
 
 
 class Recorder:
-    """Takes events and metrics from any thread. Only `flush` and `close` wait for storage.
+    """Writes a launch's events and metrics, which any thread may give it.
 
-    `lease` is the number of the lease under which it writes.
+    Only `flush` and `close` wait for storage. `lease` is the number of the launch's lease.
     """
 
     def __init__(self, run: Location, lease: int = 0) -> None:

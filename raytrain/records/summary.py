@@ -15,6 +15,7 @@ from raytrain.storage.location import Location
 MAX_ENTRIES = 1000
 """The newest incidents, stragglers, warnings and profiles that are kept. Events hold them all."""
 MAX_DETAILS = 10
+"""How many of the newest incidents keep their traceback or stacks."""
 MAX_DETAIL_CHARACTERS = 20_000
 MAX_METRICS = 500
 

@@ -31,6 +31,7 @@ METRICS = "metrics.json"
 MODEL_FILES = "model-files.zip"
 DAMAGE = "damaged.json"
 VALUES = "ocdbt_data/"
+"""The folder, in an item, of the files that hold the arrays' bytes."""
 TEMPORARY = ".orbax-checkpoint-tmp"
 
 _STEP = re.compile("0|[1-9][0-9]*")

@@ -1,4 +1,4 @@
-"""What a run is doing. The cost does not grow with the run's length."""
+"""A run's status, read from its summary and lease, at a cost that its length does not change."""
 
 import contextlib
 import hashlib

@@ -12,7 +12,7 @@ from raytrain.supervisor.faults import FINAL, IN_USER_CODE, Fault, Status, first
 from raytrain.supervisor.snapshot_index import RestorePoint
 
 FIRST_STEP_SHARE = 0.2
-"""The time to the first step includes compiling, so it stands for a slow step only in part."""
+"""The share of the time to the first step that counts as a slow step. The rest is compiling."""
 
 
 class Pace:
@@ -115,12 +115,12 @@ class Attempt:
 
     @property
     def lacks_cause(self) -> bool:
-        """Whether all faults so far are echoes of one that has yet to show."""
+        """Whether all faults so far are broken collectives, whose cause has not been reported."""
         return bool(self.faults) and all(fault.is_secondary for fault in self.faults)
 
     @property
     def broken_ranks(self) -> tuple[int, ...]:
-        """Those whose process or devices cannot be trusted with the state."""
+        """The ranks whose process or devices cannot be trusted to take a salvage."""
         sound = ("network", "preemption", "error", *FINAL)
         ranks = {fault.rank for fault in self.faults if fault.kind not in sound}
         return tuple(sorted(ranks.union(self.halted)))
@@ -154,7 +154,10 @@ class Attempt:
         return any(self.hosts[other.rank].node_id != node for other in alike)
 
     def _had_notice(self, fault: Fault) -> bool:
-        """A node that shuts down may take its worker first, or a snapshot that is being read."""
+        """Whether a fault is the effect of a preemption.
+
+        A node that shuts down may take its worker first, or a snapshot that is being read.
+        """
         if fault.kind in (*FINAL, *IN_USER_CODE):
             return False
         is_restoring = len(self.ready) < len(self.hosts)

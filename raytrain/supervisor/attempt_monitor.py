@@ -21,10 +21,11 @@ from raytrain.supervisor.stragglers import StragglerJudge
 LISTEN_SECONDS = 0.05
 """The longest that a request waits to be noticed."""
 REVIEW_SECONDS = 0.25
-"""Between looks at the deadlines and at the supply of hosts."""
+"""Seconds between checks of the deadlines and of the supply of hosts."""
 STANDBY_SECONDS = 5.0
-"""Between looks for standbys that are missing."""
+"""Seconds between checks for missing standbys."""
 LONGEST_ADAPT_SECONDS = 60.0
+"""The longest wait from one change of the snapshot interval until the next is considered."""
 ASSUMED_NOTICE_SECONDS = 30.0
 """Seconds left after a preemption notice that names no time. The ranks get half to end a step."""
 
@@ -60,7 +61,7 @@ class AttemptMonitor:
         self._neighbours = sizing.neighbours(hosts) if budget else []
 
     def follow(self) -> None:
-        """Until the first fault, or until every rank is done."""
+        """Listen and give orders until the first fault, or until every rank is done."""
         attempt = self.attempt
         while not attempt.faults and not attempt.is_complete:
             self._listen(LISTEN_SECONDS)
@@ -68,7 +69,7 @@ class AttemptMonitor:
                 self._steer()
 
     def wait_until(self, condition: Callable[[], object], seconds: float = math.inf) -> None:
-        """Listen, and give no orders."""
+        """Listen until `condition` holds or the time is up, and give no orders."""
         due, deadline = (self._clock.monotonic() + each for each in (LISTEN_SECONDS, seconds))
         while not condition() and self._clock.monotonic() < deadline:
             self._listen(LISTEN_SECONDS)
@@ -153,7 +154,10 @@ class AttemptMonitor:
                 self._fleet.tell(attempt.hosts[other].id, order)
 
     def _check_notice(self, now: float) -> None:
-        """Give up on a step that would take the time in which the last snapshot can be rescued."""
+        """After a preemption notice, end an attempt that has not paused within half of the time.
+
+        The other half is needed to rescue the last snapshot.
+        """
         attempt, draining = self.attempt, self._members.supply.draining
         if attempt.pausing_for != "drain" or not (attempt.has_snapshot or attempt.start):
             return
@@ -169,7 +173,7 @@ class AttemptMonitor:
             )
 
     def _start_standbys(self, now: float) -> None:
-        """Importing takes processor time, so standbys wait until training is back."""
+        """Start the missing standbys, but only once training is back: importing takes CPU time."""
         attempt, members = self.attempt, self._members
         if not attempt.has_stepped or attempt.faults or self._session.incidents.is_open:
             return
@@ -315,7 +319,7 @@ class AttemptMonitor:
         self._session.reporter.storage_wait(rank, reason)
 
     def _on_save(self, step: int, has_started: bool) -> None:
-        """A save holds its snapshot's buffer for a while, so that is the one to copy."""
+        """Have neighbours copy the snapshot that is being saved, whose buffer is held anyway."""
         if has_started:
             self.attempt.saving = step
             self._order_copies(step)

@@ -11,6 +11,7 @@ from raytrain.protocol.messages import LoopEnded
 FINAL = ("invalid", "fatal")
 """Errors that raytrain raises itself, and that another attempt would only repeat."""
 IN_USER_CODE = ("error", "device_out_of_memory")
+"""Kinds of fault that count against `recovery.max_errors`, and never against a node."""
 WAITING = ("step", "committed", "wait", "connect")
 """Phases that a rank cannot leave until the others have done their part. "committed" is the rest of
 a user's loop body, after its commit."""

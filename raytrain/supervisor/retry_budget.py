@@ -7,6 +7,8 @@ from raytrain.config.recovery import RecoveryConfig
 from raytrain.supervisor.faults import FINAL, IN_USER_CODE, Fault
 
 STRIKE_SECONDS = 3600
+"""How long a fault counts against its node, even if training has made progress since."""
+
 # These say nothing of a node's health. A lost host does: its node may be reserved again.
 _BLAMELESS = ("network", "host_out_of_memory", "corrupt_snapshot")
 

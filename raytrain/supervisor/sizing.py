@@ -43,7 +43,10 @@ def neighbours(hosts: Sequence[Host]) -> list[int | None]:
 
 
 class Growth:
-    """Grows only onto hosts that have stayed a while, and waits longer after being let down."""
+    """Decides when an elastic run grows: once more hosts have been there for a delay.
+
+    The delay doubles if the run has to shrink again soon after growing.
+    """
 
     def __init__(self, delay: float) -> None:
         self._base = self._delay = delay

@@ -14,6 +14,7 @@ class RestorePoint:
     holders: Holders
     """For each part, the hosts to read it from, best first."""
     from_neighbour: bool
+    """Some part is read from a neighbour's copy."""
     from_leaving: bool
     """Some part has no other copy than on a node that gave notice."""
     copied: SnapshotId | None

@@ -15,6 +15,7 @@ from raytrain.protocol.messages import SnapshotCopied, SnapshotStored
 from raytrain.protocol.snapshots import SnapshotId
 
 FIRST_INTERVAL = 10
+"""Steps between snapshots, until their cost has been measured."""
 HEADROOM = 1.05
 """A new interval is this much longer than the budget needs, so that noise does not change it."""
 COPY_SHARE = 0.2

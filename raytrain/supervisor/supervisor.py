@@ -49,14 +49,14 @@ class Supervisor:
         self._replaced: int | None = None
         self._unstartable: str | None = None  # Why a node was given up before any had worked.
         self._shown: deque[object] = deque(maxlen=100)
-        self._turn_to(Attempt(-1, [], None))
+        self._make_current(Attempt(-1, [], None))
 
     def run(self) -> Outcome:
         try:
             return self._run_attempts()
         except Exception as error:
             with contextlib.suppress(RaytrainError):  # The first error is the one to report.
-                self._keep_the_steps(is_headless=isinstance(error, HeadLost))
+                self._rescue_before_failing(is_headless=isinstance(error, HeadLost))
             raise
 
     def _run_attempts(self) -> Outcome:
@@ -81,7 +81,7 @@ class Supervisor:
                 cause = self._after_pause(attempt, ended_at)
         return self._stop_without_hosts()
 
-    def _turn_to(self, attempt: Attempt) -> None:
+    def _make_current(self, attempt: Attempt) -> None:
         """Messages are taken as this attempt's from now until the next one begins."""
         self._attempt = attempt
         self._monitor = AttemptMonitor(
@@ -125,7 +125,7 @@ class Supervisor:
             look_for_rescue(self._session)
         self._snapshots.begin(start)
         attempt = Attempt(before.number + 1, hosts, start, self._stalls, replaced)
-        self._turn_to(attempt)
+        self._make_current(attempt)
         if before.hosts and len(hosts) != len(before.hosts):
             logger.info(f"Going on with {len(hosts)} of {self._config.cluster.hosts} hosts.")
             self._members.growth.resized(len(before.hosts), len(hosts), self._clock.monotonic())
@@ -187,12 +187,12 @@ class Supervisor:
                     host.id, Halt(attempt.number, grace, rank in stalled, asked, is_last)
                 )
         self._monitor.wait_until(lambda: attempt.is_over)
-        self._keep_last_words(attempt)
+        self._log_last_output(attempt)
         # A worker that is stuck in the kernel keeps the devices.
         stuck = [rank for rank, seen in attempt.halted.items() if seen and not seen.is_gone]
         self._members.release([attempt.hosts[rank].id for rank in stuck], exclude_node=True)
 
-    def _keep_last_words(self, attempt: Attempt) -> None:
+    def _log_last_output(self, attempt: Attempt) -> None:
         """Add to each rank's log what bypassed Python's streams, and how the attempt ended."""
         faults = {fault.rank: fault for fault in reversed(attempt.faults)}
         for rank, seen in attempt.halted.items():
@@ -219,7 +219,7 @@ class Supervisor:
         self._monitor.wait_until(lambda: not attempt.lacks_cause, seconds)
         return Salvage(attempt.broken_ranks)
 
-    def _keep_the_steps(self, is_headless: bool) -> None:
+    def _rescue_before_failing(self, is_headless: bool) -> None:
         """The launch is failing, so have the hosts write their newest snapshot."""
         self._session.check_lease()
         if not self._attempt.is_over and self._attempt.restored is not None:

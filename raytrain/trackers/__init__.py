@@ -1,1 +1,1 @@
-"""Copies a run's metrics to TensorBoard and Weights & Biases, from the driver."""
+"""Services that the driver reports to: TensorBoard, Weights & Biases, and a webhook."""

@@ -42,7 +42,7 @@ class _Gap(NamedTuple):
 
 
 class Feed:
-    """Takes the driver's metrics and events. Its callers only ever append to a queue."""
+    """Passes the driver's metrics to one tracker, through a queue, so that no caller waits."""
 
     def __init__(
         self,

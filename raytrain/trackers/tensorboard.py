@@ -22,7 +22,10 @@ _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.from-step-(\d+)")
 
 
 class EventFiles:
-    """Files of whole steps, each named after its first, so that a rewind can replace the tail."""
+    """A `Tracker` that writes event files.
+
+    Each holds whole steps and is named after its first, so that a rewind can replace the tail.
+    """
 
     def __init__(self, config: Config) -> None:
         # Only the messages: the libraries' writers import cloud clients, which takes seconds.
