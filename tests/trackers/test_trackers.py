@@ -13,6 +13,7 @@ import pytest
 from raytrain.records.media import write_image
 from raytrain.records.recorder import Recorder
 from raytrain.session import reporter
+from raytrain.session.log_book import LogBook
 from raytrain.session.reporter import Reporter
 from raytrain.storage.location import Location
 from raytrain.trackers import feed, tensorboard
@@ -31,7 +32,8 @@ class Launch:
         job = SimpleNamespace(project="p", group="g", name="n", wandb_mode=wandb_mode)
         job.run_dir = run.url
         config = SimpleNamespace(job=job, cluster=SimpleNamespace(env=env or {}), to_dict=dict)
-        self.run, self.tracker, self.reporter = run, tracker, Reporter(config, lambda text: None)
+        logs = LogBook(run, hosts=1, write=lambda file, content: None)
+        self.run, self.tracker, self.reporter = run, tracker, Reporter(config, logs)
         self.reporter.recorder = Recorder(run)
         self.reporter.event("launch")
 
