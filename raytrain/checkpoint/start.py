@@ -12,14 +12,15 @@ from raytrain.checkpoint.adapters import Merge, allow_for_adapters
 from raytrain.checkpoint.assembly import Assembly, Items
 from raytrain.checkpoint.initial import Entry, plan_init
 from raytrain.checkpoint.matching import Match, Name
-from raytrain.checkpoint.reader import StepReader, agreed_steps, some
+from raytrain.checkpoint.reader import StepReader, agreed_steps
 from raytrain.checkpoint.rescued import RescueReader
 from raytrain.config.root import Config
 from raytrain.distributed.agreement import Agreement
 from raytrain.distributed.deadline import Deadline
 from raytrain.errors import ConfigError
+from raytrain.records.formatting import some
 from raytrain.run import checkpoint_paths, checkpoints
-from raytrain.run.resume import first_whole, locate, own_candidates
+from raytrain.run.checkpoint_search import first_whole, locate, own_candidates
 from raytrain.storage.location import Location
 
 _PARTS = ("model", "optim", "scheduler", "trainer")
@@ -39,7 +40,7 @@ class Start(NamedTuple):
 
 @dataclasses.dataclass
 class _Plan:
-    """What one step supplies."""
+    """Which stored array of one step fills each leaf, and what to tell the user of the fit."""
 
     sources: dict[Name, Name | Merge] = dataclasses.field(default_factory=dict)
     resized: set[Name] = dataclasses.field(default_factory=set)
@@ -47,6 +48,7 @@ class _Plan:
     merged: int = 0
     """How many kernels are made from frozen layers."""
     has_averages: bool = False
+    """Whether a saved EMA is loaded as the weights."""
 
     def add(self, item: str, fit: Match) -> None:
         self.sources |= {(item, path): (item, path) for path in fit.loaded}
@@ -123,7 +125,10 @@ class Starter:
             logger.warning(f"Falling back to {instead}. The damaged step is kept in {kept}")
 
     def _continue(self, reader: StepReader, origin: str | None) -> Start:
-        """Everything. The driver has already refused a changed config, unless told to allow it."""
+        """Resume from a step: load all of its items, and its meta.
+
+        The driver has already refused a changed config, unless told to allow it.
+        """
         plan = self._plan_model(reader, excused=set(), ema_as_weights=False)
         for item in self.assembly.wanted:
             if item != "model":
@@ -132,7 +137,10 @@ class Starter:
         return Start(items, reader.meta, str(reader.step), origin or reader.meta.get("origin"))
 
     def _load_parts(self, reader: StepReader, origin: str) -> Start:
-        """`load_path`. What it does not supply comes from `init`, or else from the initialiser."""
+        """Start from the parts of `checkpoint.load_path` that the settings ask for.
+
+        The rest comes from `checkpoint.init`, or else from the initialiser.
+        """
         settings = self.config.checkpoint
         parts: set[str] = {"model"}
         meta: dict[str, Any] = {}

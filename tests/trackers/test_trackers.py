@@ -32,7 +32,7 @@ class Launch:
         job = SimpleNamespace(project="p", group="g", name="n", wandb_mode=wandb_mode)
         job.run_dir = run.url
         config = SimpleNamespace(job=job, cluster=SimpleNamespace(env=env or {}), to_dict=dict)
-        logs = LogBook(run, 1, Location.write_bytes)
+        logs = LogBook(run, hosts=1, write=lambda file, content: None)
         self.run, self.tracker, self.reporter = run, tracker, Reporter(config, logs)
         self.reporter.recorder = Recorder(run)
         self.reporter.event("launch")
