@@ -3,6 +3,7 @@
 #   make demo      train a small transformer on two hosts
 #   make quick     the tests that start no cluster
 #   make test      those, and the tests with real Ray, real kills and a real S3 server
+#   make long      the scenarios on real Ray that take half a minute or more each
 #   make external  wide comparisons with other libraries, and tests that download or need PyTorch,
 #                  a browser or a plugin; .ci/run shows what to install for them
 #   make endurance the longest tests, such as whole drills; run them before a release
@@ -27,16 +28,16 @@ install = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python $(
 	|| $(BIN)/python -m pip install --quiet $(PINS:%=-c %) $(1)
 
 .NOTPARALLEL:
-.PHONY: demo quick slow slow-in-parallel slow-alone test external endurance lint env extras pins
+.PHONY: demo quick slow slow-in-parallel slow-alone test long external endurance lint env extras pins
 
 demo: $(VENV)/.runtime
 	$(BIN)/raytrain launch jobs/gpt.py $(ARGS)
 
 IN_PARALLEL := -n auto --maxprocesses 8 --dist loadfile
-SLOW := -m "slow and not external and not endurance"
+SLOW := -m "slow and not external and not long and not endurance"
 # The other slow tests have deadlines, and need the machine to themselves.
 WITHOUT_DEADLINES := tests/optim tests/models tests/plan tests/trainer tests/trackers tests/storage \
-	tests/export tests/commands \
+	tests/export tests/commands tests/snapshot/test_rescue.py \
 	tests/data/test_records.py tests/data/test_other_shards.py tests/data/test_tokenize_on_ray.py \
 	tests/test_docs.py $(patsubst %,tests/cluster/test_%.py,cloud_scaling manifests) \
 	$(patsubst %,tests/checkpoint/test_%.py,buckets foreign integrity round_trip)
@@ -56,6 +57,9 @@ slow-alone: env
 
 external: env
 	$(BIN)/pytest -m external $(ARGS)
+
+long: env
+	$(BIN)/pytest -m "long and not endurance" $(ARGS)
 
 endurance: env
 	$(BIN)/pytest -m endurance $(ARGS)

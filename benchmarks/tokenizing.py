@@ -109,8 +109,7 @@ def speed(options):
     import tokenizers
 
     from raytrain.cluster.connect import join
-    from raytrain.cluster.local_cluster import LocalCluster
-    from raytrain.cluster.ray_data import usable_cpus
+    from raytrain.cluster.local_cluster import LocalCluster, usable_cpus
 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

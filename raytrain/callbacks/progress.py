@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from raytrain.callbacks.base import Callback, Context, tell_driver
 from raytrain.protocol import messages
+from raytrain.records.bests import is_validation
 
 PERIOD = 0.25
 """Seconds between reports."""
@@ -33,8 +34,7 @@ class Progress(Callback):
         validation = {
             name: value
             for name, value in ctx.record.items()
-            if name.startswith("val/") and isinstance(value, int | float)
-            if not name.endswith("/weight")
+            if is_validation(name) and isinstance(value, int | float)
         }
         is_logged_loop_step = ctx.config.loop is not None and "perf/time" in ctx.record
         if is_logged_loop_step:

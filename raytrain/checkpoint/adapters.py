@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from raytrain.axes import axis_names
 from raytrain.checkpoint.lora_names import ADAPTER_PARTS, LORA_A, LORA_B, is_adapter
 from raytrain.checkpoint.matching import Name
 from raytrain.checkpoint.reader import Request, StepReader
-from raytrain.config.axes import axis_names
 from raytrain.config.checkpoint import CheckpointConfig
 from raytrain.distributed import shards
 from raytrain.errors import ConfigError

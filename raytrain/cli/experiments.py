@@ -136,7 +136,7 @@ def sweep(
     except ConfigError as error:  # A mistyped metric must not cost the table.
         say(str(error))
         ranked, metric = _print_runs(describe, None, None, as_json, is_brief=True)
-    for note in filter(None, [unsaved_best(ranked[0], metric), todo and warning]):
+    for note in filter(None, [unsaved_best(ranked[0], metric), warning if todo else None]):
         say(note)
     if runner.signal:
         raise RunStopped("The sweep was stopped. Run it again to resume.", runner.signal)

@@ -17,6 +17,8 @@ from raytrain.protocol.hosts import Host
 
 PEER_SECONDS = 5.0
 """Seconds that the other hosts of a collective get to answer, once one has failed."""
+LOST_PEER_SECONDS = 120.0
+"""The same, once one has reported that it lost a peer."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,9 @@ class Inspectors:
                     for peer in set(peers.get(host, ())) & deadlines.keys() - blameless:
                         deadlines[peer] = min(deadlines[peer], time.monotonic() + PEER_SECONDS)
                         blameless.add(peer)
+                elif isinstance(results[host], FailedCheck):  # The peer that it lost may be frozen.
+                    for peer in set(peers.get(host, ())) & deadlines.keys():
+                        deadlines[peer] = min(deadlines[peer], time.monotonic() + LOST_PEER_SECONDS)
         return {
             h: each for h, each in results.items() if not (h in blameless and _is_secondary(each))
         }

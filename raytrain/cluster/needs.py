@@ -9,6 +9,7 @@ from typing import Any
 
 from raytrain import accelerators
 from raytrain.accelerators import TpuSlice
+from raytrain.cluster.local_cluster import PRIVATE_LABEL
 from raytrain.config.cluster import ClusterConfig, requested_accelerator
 from raytrain.errors import ConfigError
 
@@ -74,6 +75,11 @@ class Need:
         if shape := self.tpu_slice:
             return f"{each} each, in {shape.version} {shape.topology} slices of {shape.hosts}"
         return f"{each} each"
+
+
+def is_private(nodes: Iterable[Node]) -> bool:
+    """Whether raytrain has started their cluster on this machine, so that it gets no more."""
+    return any(PRIVATE_LABEL in node.labels for node in nodes)
 
 
 def room(resources: Mapping[str, float], bundle: Mapping[str, float]) -> int:

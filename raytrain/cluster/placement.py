@@ -13,7 +13,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raytrain import ray_internals
 from raytrain.cluster import needs, reservations
-from raytrain.cluster.local_cluster import PRIVATE_LABEL
 from raytrain.cluster.needs import SLICE_NAME, Node, Place
 from raytrain.cluster.reservations import Reservation
 from raytrain.config.cluster import ClusterConfig, requested_accelerator
@@ -78,7 +77,7 @@ class Pool:
     @property
     def is_private(self) -> bool:
         """Whether raytrain has started the cluster on this machine, so it has no other node."""
-        return any(PRIVATE_LABEL in node.labels for node in self._nodes.values())
+        return needs.is_private(self._nodes.values())
 
     @property
     def least(self) -> int:

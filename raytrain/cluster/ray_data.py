@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import pickle
 import warnings
 from collections.abc import Callable, Generator, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 from loguru import logger
 
 from raytrain.cluster.connect import connect_to
-from raytrain.cluster.local_cluster import LocalCluster
+from raytrain.cluster.local_cluster import LocalCluster, usable_cpus
 from raytrain.errors import RaytrainError
 
 Item = TypeVar("Item")
@@ -28,10 +27,6 @@ _QUEUED = 1024
 
 _made: dict[str, tuple[Callable[[Any], Any], Sequence[Any]]] = {}
 """In a worker process, the function and the items of the map that it last served."""
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_on_ray(

@@ -8,7 +8,6 @@ import ray
 
 from raytrain import ray_internals
 from raytrain.cluster import needs
-from raytrain.cluster.local_cluster import PRIVATE_LABEL
 from raytrain.config.root import Config
 from raytrain.errors import ConfigError
 
@@ -32,8 +31,7 @@ def how_many_fit(configs: Sequence[Config]) -> int:
         if (used := used + _share(config, nodes)) > 1 + 1e-9:
             break
         fitting += 1
-    is_private = any(PRIVATE_LABEL in node.labels for node in nodes)
-    if fitting < len(configs) and not is_private and ray_internals.has_autoscaler():
+    if fitting < len(configs) and not needs.is_private(nodes) and ray_internals.has_autoscaler():
         return fitting + WAITING_RUNS
     return max(fitting, 1)
 

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from raytrain import accelerators
-from raytrain.config.axes import AXES, Spec, axis_names, check_spec
+from raytrain.axes import AXES, Spec, axis_names, check_spec
 from raytrain.config.section import Section
 from raytrain.errors import ConfigError
 

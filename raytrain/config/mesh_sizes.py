@@ -4,7 +4,7 @@ import contextlib
 import math
 from typing import TYPE_CHECKING
 
-from raytrain.config.axes import AXES, BATCH_AXES
+from raytrain.axes import AXES, BATCH_AXES
 from raytrain.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from raytrain.config.axes import BATCH_AXES
+from raytrain.axes import BATCH_AXES
 
 PyTree = Any
 

@@ -90,7 +90,10 @@ def _results(hosts: Sequence[Host], answers: Mapping[Host, Any]) -> list[Any]:
     """Each rank's result. Raises for the first that failed."""
     from raytrain.cluster.inspectors import FailedCheck
 
-    for rank, host in enumerate(hosts):
+    # A rank that hung says less than the one that missed it.
+    for rank, host in sorted(
+        enumerate(hosts), key=lambda at: getattr(answers.get(at[1]), "kind", "") == "hang"
+    ):
         if isinstance(failure := answers.get(host), FailedCheck):
             if issubclass(failure.error_class, ConfigError):
                 raise ConfigError(failure.cause)

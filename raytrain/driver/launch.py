@@ -82,7 +82,7 @@ def drive(
 ) -> Result:
     """Be the driver of one launch, of a config that has been checked and is `in_steps`."""
     session = Session(config)
-    session.files.code_digest = sweep and sweep.code_digest
+    session.files.code_digest = sweep.code_digest if sweep else None
     pickled = b"" if local else dump_config(config)
     archive = code.archive(session.webhook) if code and config.upload_reproducible_setup else None
     check = partial(check_launch, config, resume, allow_changes, session.rescues.find_at_launch)
@@ -95,7 +95,7 @@ def drive(
             with connect(config, address):
                 from raytrain.driver.on_ray import train_on_ray
 
-                outcome = train_on_ray(session, code, pickled, resume, sweep and sweep.id)
+                outcome = train_on_ray(session, code, pickled, resume, sweep.id if sweep else None)
         session.outcome = outcome
     checkpoint = checkpoints_location(config) / outcome.step
     if session.found.checkpoint and session.found.step == outcome.step and not checkpoint.exists():

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from raytrain.config.axes import AXES
+from raytrain.axes import AXES
 
 
 def make_mesh(shape: Mapping[str, int], devices: Sequence[Any]) -> Mesh:

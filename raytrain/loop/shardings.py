@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from raytrain import paths
-from raytrain.config.axes import Spec
+from raytrain.axes import Spec
 from raytrain.distributed.shards import path_name
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.trainer.model.sharding import default_spec, fit_spec

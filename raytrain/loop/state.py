@@ -21,8 +21,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from raytrain import paths
+from raytrain.axes import AXES
 from raytrain.checkpoint.load import scalar_of
-from raytrain.config.axes import AXES
 from raytrain.distributed import shards, trees
 from raytrain.distributed.host_values import encode
 from raytrain.engine.engine import Engine

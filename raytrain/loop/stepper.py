@@ -20,6 +20,7 @@ from raytrain.loop.metrics import Journal, StepMetrics
 from raytrain.loop.state import LoopTree
 from raytrain.loop.tracked import TrackedAtCommit
 from raytrain.protocol.messages import LoopEnded
+from raytrain.records.bests import is_validation
 from raytrain.trainer.context import HookContext
 from raytrain.trainer.hooks import Hooks
 from raytrain.trainer.loop_state import SaveHooks
@@ -53,6 +54,9 @@ class Stepper:
         self._open_step: tuple[Any] | None = None
         """Between a batch and its commit: the data position after that batch."""
         self._record: dict[str, Any] = {}
+        """All that was logged for the last committed step, on rank 0."""
+        self._is_logged = True
+        """Whether that includes the metrics of its commit."""
         self._first_step = 0
         self._has_ended = False
         self._is_finished = False
@@ -140,6 +144,7 @@ class Stepper:
             if engine.step and self.ctx.agree_to_finish():
                 self.end(line, engine.early_end.reason)
                 return
+            self._save_if_among_best()
             self._journal.keep_up()
             batch = self._next_batch()
             engine.phases.enter("step")
@@ -211,15 +216,38 @@ class Stepper:
             metrics.numbers()  # What cannot be logged shows at once.
         engine.requests = requests
         ctx.call("on_training_step_batch_end", "on_training_step_end")
-        if ctx.rank == 0 and (ctx.step % trainer.logging_iter == 0 or ctx.step == trainer.max_iter):
+        self._is_logged = ctx.step % trainer.logging_iter == 0 or ctx.step == trainer.max_iter
+        if ctx.rank == 0 and self._is_logged:
             ctx.log(metrics)
         self._record = dict(ctx.publish())
 
     def _after_body(self) -> None:
         """Give a saved step all that was logged for it, which `checkpoint.keep_best` ranks by."""
-        engine, record, self._record = self.engine, self._record | dict(self.ctx.publish()), {}
+        engine = self.engine
+        self._record |= self.ctx.publish()
         if engine.saves.last == engine.step != self._first_step:
-            engine.saves.checkpointer.note_metrics(engine.step, self.numbers() | record)
+            engine.saves.checkpointer.note_metrics(engine.step, self.numbers() | self._record)
+
+    def _save_if_among_best(self) -> None:
+        """Any step may log a validation, and only rank 0 knows, so the ranks confer at each."""
+        engine, settings = self.engine, self._config.checkpoint
+        is_unsaved = engine.step not in (engine.saves.last, self._first_step)
+        if not (settings.keep_best and is_validation(settings.best_metric) and is_unsaved):
+            return
+        is_best = False
+        if settings.best_metric in self._record:
+            with engine.phases.during("save"):
+                is_best = engine.saves.checkpointer.would_keep(engine.step, self._record)
+        are_best, can_save = zip(*engine.gather([is_best, self.can_save()]), strict=True)
+        if any(are_best) and all(can_save):
+            engine.save()
+            self._after_body()
+            engine.state, self._prepared = None, None
+        elif is_best:
+            logger.warning(
+                f"Step {engine.step} is among the best, but its state or a tracked object may have "
+                "changed since its commit. To keep such steps, set checkpoint.save_iter."
+            )
 
     def _fingerprint(self) -> int | None:
         if not self._batches:
@@ -249,6 +277,9 @@ class Stepper:
         if not self._has_ended:
             self._await_the_others(line)
         self._has_ended = True
+        if not self._is_logged and engine.rank == 0:  # It has turned out to be the last step.
+            self.ctx.log(self.ctx.metrics)
+        self._is_logged = True
         if is_news:
             self._is_finished, engine.early_end.reason = True, for_good
         if engine.saves.last != engine.step:

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
-from raytrain.config.axes import BATCH_AXES, axis_names
+from raytrain.axes import BATCH_AXES, axis_names
 from raytrain.config.section import Section
 from raytrain.errors import ConfigError, did_you_mean
 

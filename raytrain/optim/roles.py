@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import jax
 
+from raytrain.axes import Spec
+
 Shape = tuple[int, ...]
-Spec = tuple[str | tuple[str, ...] | None, ...]
-"""For each dimension of an array, the mesh axes that it is split over."""
 Kind = Literal["matrix", "embedding", "head", "vector"]
 
 HEAD_NAME = re.compile(r"(.*_)?head|classifier|logits|unembed(ding)?|readout", re.IGNORECASE)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from raytrain.config.axes import AXES
+from raytrain.axes import AXES
 from raytrain.config.mesh_sizes import check_batch, mesh_shape
 from raytrain.config.root import Config
 from raytrain.data.loader import open_source

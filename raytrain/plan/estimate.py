@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from raytrain import accelerators, paths
-from raytrain.config.axes import WEIGHT_AXES, axis_names
+from raytrain.axes import WEIGHT_AXES, axis_names
 from raytrain.config.cluster import requested_accelerator
 from raytrain.config.root import Config
 from raytrain.engine.mesh import make_mesh

@@ -29,7 +29,9 @@ def under_default_root(path: str) -> str:
     if "://" in path or path.startswith(("/", "~", ".")) or not path or os.path.exists(start):
         return path
     root = Location(JobConfig().root)
-    return (root / path).url if (root / start).exists() else path
+    first = path.partition("/")[0]  # With a mistyped name, the error should name the likely place.
+    is_there = (root / (start if os.path.exists(first) else first)).exists()
+    return (root / path).url if is_there else path
 
 
 def summary_file(run: Location) -> Location:

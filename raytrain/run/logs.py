@@ -4,14 +4,13 @@ Each launch has a folder in `logs/`, with `driver.log` and a `rank-N.log` for ea
 anything. A line begins with its time in UTC, and no two lines of a file have the same one.
 """
 
-import hashlib
 import heapq
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from raytrain.storage.location import Location, in_parallel, local_cache
+from raytrain.storage.location import Location, cached_for, in_parallel
 
 LAST_WORDS = "rank-0.last.log"
 """What a launch with `--local` had printed when its process died, and where that was."""
@@ -48,7 +47,7 @@ def folder_on_disk(run: Location) -> Location:
     """Where `LAST_WORDS` go, since a dying process cannot write to a bucket."""
     if run.is_local:
         return run / "logs"
-    return Location(local_cache() / "logs" / hashlib.sha256(run.url.encode()).hexdigest()[:32])
+    return Location(cached_for(run, "logs"))
 
 
 def launches(run: Location) -> list[str]:

@@ -1,7 +1,6 @@
 """A run's status, read from its summary and lease, at a cost that its length does not change."""
 
 import contextlib
-import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from raytrain.run.checkpoint_paths import find_folder
 from raytrain.run.checkpoints import committed_steps
 from raytrain.run.holder import runs_here
 from raytrain.run.lease import live_holder
-from raytrain.storage.location import Location, local_cache
+from raytrain.storage.location import Location, cached_for
 
 
 def current_summary(run: Location) -> tuple[Summary, dict[str, Any] | None]:
@@ -107,7 +106,7 @@ def outline(run: Location, summary: Summary) -> dict[str, Any]:
 
 
 def _local_file(run: Location) -> Path:
-    return local_cache() / "status" / f"{hashlib.sha256(run.url.encode()).hexdigest()[:32]}.json"
+    return cached_for(run, "status").with_suffix(".json")
 
 
 def write_local_status(run: Location, summary: Summary, holder: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from raytrain.config.axes import axis_names
+from raytrain.axes import axis_names
 from raytrain.distributed import shards
 from raytrain.errors import SnapshotCorrupt
 from raytrain.protocol.messages import BufferFilled

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -30,6 +31,11 @@ def local_cache() -> Path:
     """The folder in which raytrain keeps files for this machine alone."""
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("RAYTRAIN_CACHE") or f"{base}/raytrain").expanduser()
+
+
+def cached_for(place: "Location", kind: str) -> Path:
+    """A path in `local_cache()` for what this machine keeps of one kind about a place."""
+    return local_cache() / kind / hashlib.sha256(place.url.encode()).hexdigest()[:32]
 
 
 class Location:

@@ -80,6 +80,8 @@ class Attempt:
     """After a notice: when to stop waiting for the ranks to reach the step of their pause."""
     saving: int | None = None
     """The last step whose save was started."""
+    unsaved: set[int] = field(default_factory=set)
+    """The steps whose saves are under way."""
     pause_step: int | None = None
     has_snapshot: bool = False
     is_rescued: bool = False

@@ -95,14 +95,29 @@ class AttemptMonitor:
                 idle - {hosts[0] for hosts in (start.holders if start else {}).values()}
             )
 
-    def restore_point(self) -> RestorePoint | None:
-        """The snapshot that an attempt would start from now."""
+    def choose_start(self) -> RestorePoint | None:
+        """Where the next attempt starts: at the newest snapshot, or at one that may be a best step.
+
+        A later save makes up for any other that a fault has cut short. The keepers still hold a
+        snapshot that was being saved, and the run goes back to each once.
+        """
+        config, returned_to = self._config, self._snapshots.returned_to
+        every = config.trainer.validation_iter if config.checkpoint.keep_best else None
+        for step in sorted(self.attempt.unsaved - returned_to):
+            start = self.restore_point(step) if every and step % every == 0 else None
+            if start and start.snapshot.step == step and not start.from_leaving:
+                returned_to.add(step)
+                return start
+        return self.restore_point()
+
+    def restore_point(self, latest: float = math.inf) -> RestorePoint | None:
+        """The newest snapshot, up to step `latest`, that an attempt could start from now."""
         supply = self._members.supply
         alive = {host.id for host in supply.ready}
         saved = self._progress.stored
         # Only its checkpoint knows that a loop has ended at this step.
         saved += any(end.step == saved for end in self.attempt.ended.values())
-        return self._snapshots.restore_point(alive, saved, supply.draining)
+        return self._snapshots.restore_point(alive, saved, supply.draining, latest)
 
     # Orders
 
@@ -320,8 +335,10 @@ class AttemptMonitor:
 
     def _on_save(self, step: int, has_started: bool) -> None:
         """Have neighbours copy the snapshot that is being saved, whose buffer is held anyway."""
+        self.attempt.unsaved.discard(step)
         if has_started:
             self.attempt.saving = step
+            self.attempt.unsaved.add(step)
             self._order_copies(step)
         if step == self.attempt.saving:
             self._rounds.saving(has_started, self._clock.monotonic())

@@ -1,5 +1,6 @@
 """Which hosts hold which snapshots, and which of those an attempt can start from."""
 
+import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
@@ -30,6 +31,8 @@ class SnapshotIndex:
 
     def __init__(self) -> None:
         self._held: dict[str, list[Part]] = {}
+        self.returned_to: set[int] = set()
+        """The steps that an attempt has started from in order to save them."""
 
     def note(self, host_id: str, parts: Iterable[Part]) -> None:
         self._held[host_id] = list(parts)
@@ -45,14 +48,18 @@ class SnapshotIndex:
             parts[:] = [part for part in parts if part.snapshot != snapshot]
 
     def restore_point(
-        self, alive: Container[str], stored: int, leaving: Container[str] = ()
+        self,
+        alive: Container[str],
+        stored: int,
+        leaving: Container[str] = (),
+        latest: float = math.inf,
     ) -> RestorePoint | None:
         """The newest whole snapshot, unless the step that is `stored` is newer.
 
         A host that is `leaving` is relied on only where steps would otherwise be lost.
         """
         held = {host: parts for host, parts in self._held.items() if host in alive}
-        whole = whole_snapshots(held)
+        whole = {each: at for each, at in whole_snapshots(held).items() if each.step <= latest}
         snapshot, found = next(iter(whole.items()), (None, {}))
         holders = {r: tuple(sorted(hosts, key=leaving.__contains__)) for r, hosts in found.items()}
         from_leaving = any(hosts[0] in leaving for hosts in holders.values())

@@ -120,7 +120,7 @@ class Supervisor:
 
     def _begin(self, hosts: list[Host], cause: str) -> Attempt:
         before, keepers = self._attempt, self._members.keepers
-        start, replaced, self._replaced = self._monitor.restore_point(), self._replaced, None
+        start, replaced, self._replaced = self._monitor.choose_start(), self._replaced, None
         if start is None and self._interval.share:  # Keepers that died may have been rescued.
             look_for_rescue(self._session)
         self._snapshots.begin(start)

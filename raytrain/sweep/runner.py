@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 from raytrain.cluster.connect import connect_to, cpus_needed, private_cluster
+from raytrain.cluster.local_cluster import usable_cpus
 from raytrain.driver.launch import InSweep
 from raytrain.sweep.checks import Trial
 from raytrain.sweep.driver_process import drive_trial
@@ -50,7 +51,7 @@ class SweepRunner:
     def run_on_ray(self, trials: Sequence[Trial], address: str | None) -> None:
         _start_server(_IMPORTED_ONCE)  # It imports while the cluster starts.
         configs = [trial.config for trial in trials]
-        cpus = self._parallel * max(map(cpus_needed, configs)) if self._parallel else _cores()
+        cpus = self._parallel * max(map(cpus_needed, configs)) if self._parallel else usable_cpus()
         with connect_to(address, lambda: private_cluster(configs, cpus)):
             from raytrain.cluster.room import how_many_fit, joined_address
 
@@ -141,7 +142,3 @@ def _start_server(modules: list[str]) -> None:
         forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

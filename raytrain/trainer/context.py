@@ -104,8 +104,12 @@ class HookContext:
         Rank 0 may decide alone on what was validated or logged, so then the others wait for it.
         """
         trainer = self.config.trainer
-        is_logged = self.step % trainer.logging_iter == 0 and self._is_log_watched
-        is_wanted = is_validated or is_logged or self.step == trainer.max_iter
+        may_be_logged = self.config.loop is not None or self.step % trainer.logging_iter == 0
+        is_wanted = (
+            is_validated
+            or (may_be_logged and self._is_log_watched)
+            or self.step == trainer.max_iter
+        )
         return self.engine.early_end.agree(self.step, together=is_wanted and self._has_callbacks)
 
     def call(self, *hooks: str) -> None:

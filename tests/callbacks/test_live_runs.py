@@ -94,6 +94,7 @@ def test_a_killed_driver_and_its_relaunch_make_one_record(tmp_path):
     assert incident["kind"] == "driver_lost" and incident["steps_redone"] > 0
 
 
+@pytest.mark.long
 def test_on_two_hosts_a_blocked_then_slow_loader_is_blamed_and_both_ranks_are_traced(tmp_path):
     with Launch(tmp_path, "cluster.hosts=2", "recovery.deadlines.step=8") as launch:
         run = launch.run

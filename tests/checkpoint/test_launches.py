@@ -121,6 +121,7 @@ def test_a_whole_run_in_google_storage(gcs, undisturbed):
         )
 
 
+@pytest.mark.long
 def test_two_hosts_in_s3_are_killed_in_a_save_and_resume(proxy, bucket, undisturbed):
     run = Location(bucket) / "p/g/run"
     command = [sys.executable, "-m", "raytrain", "launch", JOB, f"job.root={bucket}"]

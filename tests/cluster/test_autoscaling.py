@@ -78,6 +78,7 @@ def submitted(cluster, folder, job_text, *overrides):
             job.kill()
 
 
+@pytest.mark.long
 def test_a_submitted_job_scales_up_replaces_a_lost_node_and_scales_down(scaling, tmp_path):
     overrides = ["cluster.hosts=2", "cluster.accelerator=cpu", "trainer.max_iter=10"]
     overrides += ["+trainer.callbacks.witness.wait_at=5"]

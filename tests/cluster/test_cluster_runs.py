@@ -40,6 +40,7 @@ def steps_by_attempt(run):
     return list(attempts.values())
 
 
+@pytest.mark.long
 def test_two_hosts_become_one_and_two_again_on_the_same_batches(cluster, tmp_path):
     cluster.add_nodes([{}, {}])
     sizes = ("cluster.hosts=2", "cluster.min_hosts=1", "model_parallel.fsdp=-1")
@@ -87,6 +88,7 @@ def test_gpu_hosts_that_share_a_node_move_when_it_is_drained(cluster, tmp_path):
     assert (incident["kind"], incident["steps_redone"]) == ("preemption", 0)
 
 
+@pytest.mark.long
 def test_two_slices_lose_one_and_go_on(cluster, tmp_path):
     nodes = [host for name in "ab" for host in reversed(slice_nodes("v4", "2x2x2", name))]
     for node in nodes:

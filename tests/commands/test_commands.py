@@ -65,11 +65,14 @@ def test_a_run_that_ends_early_is_scored_read_and_reported(cli, root, webhook): 
 
 def test_a_loop_of_ones_own_ends_early_too(cli, root):
     run = "p/loops/counter"
-    cli("launch", COUNTER, "--local", PATIENCE)
-    assert "val_loss has not improved on 0 of step 6" in cli("launch", COUNTER, "--local", PATIENCE)
+    words = "loop.logs_itself=true", "trainer.logging_iter=100", "~checkpoint.save_iter"
+    words += PATIENCE, "checkpoint.keep_best=1"
+    assert "warning" not in cli("launch", COUNTER, "--local", *words)
+    assert "val_loss has not improved on 0 of step 6" in cli("launch", COUNTER, "--local", *words)
     assert "counted to 8" in (output := cli("logs", run)) and "counted to 9" not in output
     assert rt.load_state(f"{run}/checkpoints/best") == 6
     (entry,) = json.loads(cli("runs", "--json"))
+    assert entry["loss"] == -8
     assert entry["best"] == {"val_loss": {"mode": "min", "step": 6, "value": 0}}
     assert "rt.load_state" in cli("eval", COUNTER, status=2)
 

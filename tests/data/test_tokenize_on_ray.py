@@ -36,6 +36,7 @@ def busy_workers(cluster):
     return [p for p in family if p.status() != "zombie" and "MapBatches" in "".join(p.cmdline())]
 
 
+@pytest.mark.long
 def test_a_killed_worker_and_a_killed_driver_lose_no_document(bucket, proxy, tokenizer, tmp_path):
     texts, out = write_corpus(Location(bucket) / "in"), f"{bucket}/out"
     command = [sys.executable, "-m", "raytrain", "tokenize", f"{bucket}/in", "-o", out]

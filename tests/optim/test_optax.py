@@ -25,6 +25,7 @@ from tests.optim.support import assert_close, jit, normal
 from tests.trainer.support import Steps, assert_same_bits, job, program_of, ramp
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.usefixtures("quick_compiler"),
 ]

@@ -72,6 +72,7 @@ def drill_toy(folder, edits, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_unseeded_source_is_caught(tmp_path):
     noisy = "self.x[index] + np.random.default_rng().normal()"
     done = drill_toy(tmp_path, [("toy.py", "self.x[index]", noisy)], "--json")

@@ -34,6 +34,7 @@ def rescuers(node):
     return [each for each in below if not is_gone(each) and rescuer.MODULE in each.cmdline()]
 
 
+@pytest.mark.long
 def test_a_killed_driver_a_spent_budget_and_an_error_lose_no_snapshot(new_run, nodes, reference):
     cues = [END, 7, 0, "wait"], [END, 16, 1, "die"], ["on_before_dataloading", 28, 1, "fail"]
     run = new_run(*cues, EVERY_FOURTH)
@@ -52,6 +53,7 @@ def test_a_killed_driver_a_spent_budget_and_an_error_lose_no_snapshot(new_run, n
     assert not (run.dir / "rescue").exists()
 
 
+@pytest.mark.long
 def test_a_notice_too_short_to_reach_a_step(new_run, nodes, reference):
     run = new_run([END, 7, 0, "wait"], EVERY_FOURTH).start(*SETTLED, "recovery.max_failures=0")
     run.fired(0)

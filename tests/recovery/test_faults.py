@@ -44,6 +44,7 @@ def test_workers_killed_at_every_awkward_moment(new_run, reference):
     assert "Gloo" not in run.output
 
 
+@pytest.mark.long
 def test_the_watchdog_tells_stuck_ranks_from_busy_ones(new_run, reference):
     run = new_run(
         [END, 3, 1, "hold_gil"],

@@ -65,6 +65,7 @@ def ray_job():
             head.wait()
 
 
+@pytest.mark.long
 def test_a_stopped_job_saves_and_frees_its_hosts_for_the_next(
     ray_job, new_run, reference, tmp_path
 ):

@@ -74,6 +74,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(new_run):
     eventually(lambda: is_gone(worker))
 
 
+@pytest.mark.long
 def test_two_launches_share_a_cluster_and_any_mesh_gives_the_same_losses(new_run, reference):
     rules = "+model_parallel.rules.layers/0/kernel=fsdp,tensor"
     wide = new_run([END, 1, 0, "wait"], like=None)

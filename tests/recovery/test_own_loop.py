@@ -27,6 +27,7 @@ def own_run(nodes, tmp_path):
         run.close()
 
 
+@pytest.mark.long
 def test_it_has_the_same_bits_after_a_killed_worker_loader_node_and_driver(own_run, nodes):
     reference = own_run().start("recovery.standbys=false").finish()
     run = own_run(

@@ -62,6 +62,7 @@ def test_a_node_lost_in_the_middle_of_a_transfer(new_run, nodes, reference, tmp_
     assert [source for source, _ in restores(run)] == ["neighbour"]
 
 
+@pytest.mark.long
 def test_survivors_give_up_their_state_under_data_parallelism(new_run, nodes):
     plain = "model_parallel.fsdp=1", "recovery.max_node_failures=9"
     calm = new_run().start(*plain, "recovery.overlap_snapshots=true").finish()

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import raytrain as rt
 from raytrain.checkpoint import orbax_adapter
-from raytrain.driver import local
+from raytrain.driver import launch as driver
 from raytrain.errors import RaytrainError
 from raytrain.records import recorder
 from raytrain.records.history import read_metrics
@@ -81,7 +81,7 @@ def launch(root, steps, signature, stop_at, is_refused, clock_shift, environment
         localtime=time.localtime,
     )
     recorder.LOCAL_PERIOD = recorder.BUCKET_PERIOD = 60
-    local.train_here = Training(signature, refuse)
+    driver.train_here = Training(signature, refuse)
     try:
         rt.launch(job(root, steps, "checkpoint.keep_last=2"), local=True)
     except RaytrainError as error:
@@ -166,6 +166,7 @@ def play(root, first_stop, is_refused, second_stop, endings, first_ends_first):
         pytest.param("s3", 12, marks=pytest.mark.endurance),
     ],
 )
+@pytest.mark.long
 def test_nothing_is_lost_and_a_replaced_launch_changes_nothing(storage, examples, tmp_path):
     ending = st.sampled_from(["wake", "wake", "kill"])
     # Even over the range: `integers` would favour the first few calls.

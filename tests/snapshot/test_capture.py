@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from raytrain.config.axes import AXES
+from raytrain.axes import AXES
 from raytrain.engine.mesh import make_mesh
 from raytrain.snapshot import restore
 from raytrain.snapshot.capture import Snapshotter, plan_layout

@@ -27,6 +27,8 @@ from tests.clusters import eventually
 from tests.snapshot.memory_keepers import Keeper
 from tests.trainer.support import Noisy, Rows, job, squared
 
+pytestmark = pytest.mark.slow
+
 DIES_AT, LAST = 7, 9
 
 

@@ -245,7 +245,7 @@ class Checkpointer:
             group.events["written", step].wait()
             try:
                 worker.process.channel.flush()
-                worker.world.clock.sleep(0.2)
+                worker.world.clock.sleep(worker.world.write_seconds)
             except StorageError as error:
                 group.save_errors[step] = error
                 self._report("save_failed", step=step, error=str(error))

@@ -119,6 +119,7 @@ class World:
         self.seconds, self.poll_seconds = dict(SECONDS), 0.5
         self.snapshot_cost, self.share_bytes = 0.01, 2**20
         self.room, self.copy_seconds, self.rescue_seconds = 1, 0.02, 1.0
+        self.write_seconds = 0.2
         self.at, self.after = self.clock.at, self.clock.after
         self.loss = lambda step: 1 / step
         self.hosts, self.groups, self.checkpoints = {}, {}, set()

@@ -104,3 +104,12 @@ def test_a_recovery_takes_up_the_interval_that_was_learned():
     world.snapshot_cost = 0.04
     world.run()
     assert intervals[0] == 10 and intervals[1] > 20
+
+
+@pytest.mark.parametrize(("keep_best", "saved"), [(0, False), (1, True)])
+def test_a_run_goes_back_to_a_validated_step_whose_save_was_cut_short(keep_best, saved):
+    overrides = "trainer.validation_iter=25", f"checkpoint.keep_best={keep_best}"
+    world = World(*overrides, trips=[Trip(Worker.kill, "step", 28, 1)])
+    world.write_seconds, world.snapshot_cost = 2, 1e-6
+    world.run()
+    assert (world.events("restored")[1]["step"] == 25) == (25 in world.checkpoints) == saved

@@ -114,12 +114,15 @@ def test_two_hosts_end_early_through_a_crash_and_are_scored_and_read(tmp_path, r
 
 
 @pytest.mark.endurance
-def test_one_rank_of_a_loop_finishes_both_through_the_driver(tmp_path):
-    """Rank 0 alone hears of a value that is logged between the logged steps."""
-    job = [COUNTER, f"job.root={tmp_path}", "cluster.hosts=2", "loop.logs_itself=true"]
-    job += ["trainer.max_iter=100000", "trainer.logging_iter=1000", "~checkpoint.save_iter"]
-    job += ["+trainer.callbacks.early={_target_: raytrain.EarlyStopping, patience: 2}"]
-    output_of(tmp_path, "launch", *job)
+def test_what_rank_0_alone_knows_finishes_a_loop_on_both(tmp_path):
+    job = [COUNTER, f"job.root={tmp_path}", "cluster.hosts=2", "~checkpoint.save_iter"]
+    job += ["trainer.max_iter=100000", "trainer.logging_iter=1000"]
+    early = "+trainer.callbacks.early={_target_: raytrain.EarlyStopping, patience: 2}"
+    output_of(tmp_path, "launch", *job, early, "loop.logs_itself=true", "checkpoint.keep_best=1")
     status = read_status(f"{tmp_path}/p/loops/counter")
-    assert "of step 6" in status["finish_reason"] and not status["incidents"]
-    assert 8 <= status["step"] == rt.load_state(status["run"]) < 100000
+    assert "of step 6" in status["finish_reason"] and status["checkpoints"] == [6, 8]
+
+    output_of(tmp_path, "launch", *job, "job.name=alone", "loop.finishes_at=5")
+    status = read_status(f"{tmp_path}/p/loops/alone")
+    assert status["finish_reason"] == "rank 0 has had enough" and not status["incidents"]
+    assert 5 <= status["step"] == rt.load_state(status["run"]) < 100000

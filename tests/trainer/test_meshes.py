@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from loguru import logger
 
 import raytrain as rt
-from raytrain.config.axes import AXES
+from raytrain.axes import AXES
 from raytrain.data.batches import BatchPlacer, fingerprint
 from raytrain.engine.mesh import make_mesh, split_over_slices
 from tests.trainer.support import Steps, Weights, constant, job, program_of

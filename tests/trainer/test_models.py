@@ -24,6 +24,8 @@ from tests.trainer.support import (
     squared,
 )
 
+pytestmark = pytest.mark.slow
+
 BATCH = np.stack(numbers(4))
 
 

@@ -14,6 +14,8 @@ from raytrain.trainer.loop import train
 from tests.snapshot.memory_keepers import Folder
 from tests.trainer.support import LINK, Noisy, job, squared
 
+pytestmark = pytest.mark.slow
+
 
 def run(root, *overrides, **link):
     """The checksum of every array after six steps."""
@@ -36,7 +38,6 @@ def reference(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("slack", "overlapped"), [(2**20, [3, 5]), (-1e9, [])])
-@pytest.mark.slow
 def test_a_snapshot_that_a_step_copies_has_the_same_bits(
     tmp_path, monkeypatch, reference, slack, overlapped
 ):

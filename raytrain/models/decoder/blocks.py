@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from raytrain.config.axes import WEIGHT_AXES
+from raytrain.axes import WEIGHT_AXES
 from raytrain.models import layers, lora
 from raytrain.models.attention import attention
 from raytrain.models.decoder.cache import Cache, attend_to_cache

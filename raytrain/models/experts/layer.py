@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from raytrain.config.axes import AXES, WEIGHT_AXES
+from raytrain.axes import AXES, WEIGHT_AXES
 from raytrain.errors import ConfigError
 from raytrain.models import layers
 from raytrain.models.attention import hardware

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from raytrain.config.axes import AXES, WEIGHT_AXES, axis_names
+from raytrain.axes import AXES, WEIGHT_AXES, axis_names
 from raytrain.errors import ConfigError
 from raytrain.models.attention import hardware
 from raytrain.models.layers import BATCH, axis_size, constrain, fit, pad_to_mesh, split_axes

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from raytrain.config.axes import axis_names
+from raytrain.axes import axis_names
 from raytrain.models.layers import BATCH, Axis, axis_size, constrain, fit, pad_to_mesh, split_axes
 
 Array = jax.Array

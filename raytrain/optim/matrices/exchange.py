@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from raytrain.optim.roles import Spec
+from raytrain.axes import Spec
 
 Axes = tuple[str, ...]
 """Mesh axes, the slowest first."""

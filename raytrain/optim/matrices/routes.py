@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
+from raytrain.axes import ANNOTATED_AXES, WEIGHT_AXES
 from raytrain.optim.matrices import exchange
 from raytrain.optim.matrices.exchange import Axes, Exchange, Sizes, flat, interleave, ways
 from raytrain.optim.matrices.tiling import Tiling
 from raytrain.optim.roles import Shape
 
-SPLITTING_AXES = ("fsdp", "expert", "tensor")
+SPLITTING_AXES = {*WEIGHT_AXES, *ANNOTATED_AXES}
 """The axes that may split the state of a single tile."""
 
 

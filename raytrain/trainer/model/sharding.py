@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from raytrain import paths
-from raytrain.config.axes import (
+from raytrain.axes import (
     ANNOTATED_AXES,
     AXES,
     BATCH_AXES,

@@ -9,7 +9,7 @@ import jax
 from flax import linen, nnx
 
 from raytrain import paths
-from raytrain.config.axes import AXES, Spec, axis_names
+from raytrain.axes import AXES, Spec, axis_names
 from raytrain.distributed.shards import path_name
 from raytrain.optim.roles import Role, Shape, guess_role
 from raytrain.trainer.model.param_roles import find_heads

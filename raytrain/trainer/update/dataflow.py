@@ -12,7 +12,7 @@ from typing import Any
 
 from jax.extend import core
 
-from raytrain.config.axes import axis_names
+from raytrain.axes import axis_names
 
 _CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
 # Operations whose result shares the memory of their operand.

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from raytrain.config.axes import AXES, axis_names
+from raytrain.axes import AXES, axis_names
 from raytrain.config.core.lazy import Lazy
 from raytrain.config.optimizers import AdamWConfig, OptimizerConfig
 from raytrain.config.scheduler import SchedulerConfig
