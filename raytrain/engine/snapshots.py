@@ -52,6 +52,10 @@ class Snapshots:
                 self.taker.take(step, jax.tree.leaves(state), meta, spent)
         self._last = step
 
+    def take_unless_taken(self, step: int, state: Any) -> None:
+        if self._last != step:
+            self.take(step, state, may_defer=False)
+
     @property
     def is_deferred(self) -> bool:
         """Whether the next step must pass its input to `finish_deferred`."""

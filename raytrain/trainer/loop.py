@@ -237,6 +237,8 @@ class _Loop:
             )
         if engine.gather(is_wanted)[0]:
             with self.host.as_settled():
+                if engine.snapshots:  # The save's own copy, which a recovery can then go back to.
+                    engine.snapshots.take_unless_taken(engine.step, engine.state)
                 engine.save()
 
     def save_last_step(self) -> None:

@@ -51,6 +51,15 @@ class Talker(rt.Callback):
             os.kill(os.getpid(), signal.SIGSEGV)
 
 
+class SlowAtSix(rt.Checkpointer):
+    """Does not begin to write step 6 before `Talker` has crashed a worker."""
+
+    def _save(self, step, *arguments):
+        if step == 6 and not Path("fired").exists():
+            time.sleep(3600)
+        super()._save(step, *arguments)
+
+
 def make_config():
     return rt.Config(
         job=rt.JobConfig(project="p", group="g", name="valley"),

@@ -99,10 +99,12 @@ def test_two_hosts_end_early_through_a_crash_and_are_scored_and_read(tmp_path, r
         "checkpoint.keep_best=1",
         "recovery.standbys=false",
     ]
-    output_of(tmp_path, "launch", *job)
+    # The crash is sure to cut the save of the best step short.
+    output_of(tmp_path, "launch", *job, "checkpoint.type=valley.SlowAtSix")
     status = read_status(run := f"{root}/p/g/valley")
     assert (status["state"], status["step"], status["checkpoints"]) == ("finished", 10, [6, 10])
     assert [each["kind"] for each in status["incidents"]] == ["crash"]
+    assert [e["step"] for e in read_events(run) if e["event"] == "restored"] == [0, 6]
 
     own = output_of(tmp_path, "logs", run, "--rank", 1)
     order = ["rank 1 did step 1\n", "native last words", "Segmentation fault", "rank 1 did step 10"]
