@@ -18,6 +18,7 @@ from raytrain.protocol import messages
 from raytrain.protocol.commands import RescueTarget
 from raytrain.records.history import read_events, read_metrics
 from raytrain.records.summary import load_summary
+from raytrain.run import lease
 from raytrain.run.checkpoint_paths import find_checkpoint
 from raytrain.run.checkpoints import read_manifest
 from raytrain.snapshot.buffers import descriptors_of
@@ -262,7 +263,8 @@ def test_deleting_rescues_leaves_a_users_files(crash):
     assert list(Location(crash.folder).files()) == ["notes.txt"]
 
 
-def test_a_rescue_of_the_first_format_opens(tmp_path, reference):
+def test_a_rescue_of_the_first_format_opens(tmp_path, reference, monkeypatch):
+    monkeypatch.setattr(lease, "_next_change", lambda *arguments: None)  # The fixture has none.
     config = make(tmp_path)
     shutil.copytree(Path(__file__).parents[1] / "fixtures/rescue-1/run", config.job.run_dir)
     rt.launch(config, local=True, allow_changes=True)

@@ -14,6 +14,8 @@ from raytrain.trainer.loop import train
 from tests.snapshot.memory_keepers import Folder
 from tests.trainer.support import LINK, job, numbers
 
+pytestmark = pytest.mark.slow
+
 LAST = 4
 FAULT = {}
 AT_THE_START = ["on_train_start", "on_training_step_start"]

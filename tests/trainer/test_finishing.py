@@ -10,6 +10,7 @@ import pytest
 
 import raytrain as rt
 from raytrain.data.length import in_steps
+from raytrain.run import lease
 from raytrain.run.comparison import list_runs
 from raytrain.run.status import read_status
 from tests.trainer.support import history, job, numbers
@@ -111,7 +112,8 @@ def test_the_best_steps_and_the_patience_outlast_a_relaunch(tmp_path):
     )
 
 
-def test_a_stored_run_that_ended_early_opens_and_stays_finished(tmp_path):
+def test_a_stored_run_that_ended_early_opens_and_stays_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_next_change", lambda *arguments: None)  # The fixture has none.
     run = shutil.copytree(
         Path(__file__).parents[1] / "fixtures/early-end-1/run", tmp_path / "p/g/valley"
     )

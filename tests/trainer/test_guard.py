@@ -23,6 +23,8 @@ from tests.trainer.support import (
     squared,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def learned(state):
     return state.params, state.buffers, state.opt_state, state.hooks

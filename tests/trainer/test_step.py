@@ -24,6 +24,8 @@ from tests.trainer.support import (
     squared,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_averages_follow_their_formulas():
     power = rt.PowerEMAConfig(enabled=True, s=0.1)
