@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from raytrain.accelerators import AMPERE
 from raytrain.errors import ConfigError, did_you_mean
-from raytrain.models.attention import blockwise, dense, hardware, kernels
+from raytrain.models import hardware
+from raytrain.models.attention import blockwise, dense, kernels
 from raytrain.models.attention.mask import checked_mask
 from raytrain.models.layers import axis_size
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from raytrain.errors import ConfigError
-from raytrain.models.attention import hardware
+from raytrain.models import hardware
 from raytrain.models.attention.mask import Mask
 
 Array = jax.Array

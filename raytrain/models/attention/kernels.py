@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from raytrain.models.attention import hardware
+from raytrain.models import hardware
 from raytrain.models.attention.mask import Mask
 from raytrain.models.layers import BATCH, axis_size, fit
 

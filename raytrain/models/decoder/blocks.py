@@ -11,6 +11,7 @@ from flax import nnx
 from raytrain.axes import WEIGHT_AXES
 from raytrain.models import layers, lora
 from raytrain.models.attention import attention
+from raytrain.models.decoder.activations import ACTIVATIONS
 from raytrain.models.decoder.cache import Cache, attend_to_cache
 from raytrain.models.decoder.config import DecoderConfig
 from raytrain.models.decoder.masked import masked_attention, visible_keys
@@ -20,13 +21,6 @@ from raytrain.models.experts.routing import Routing
 from raytrain.models.layers import BATCH, Axis, constrain
 
 Array = jax.Array
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "relu": jax.nn.relu,
-}
 
 
 class Tokens(NamedTuple):
@@ -136,7 +130,7 @@ class FeedForward(nnx.Module):
         self.down_proj = layers.linear(inner, width, ("tensor", stored), **rest)
 
     def __call__(self, x: Array) -> Array:
-        gated = _ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x)
+        gated = ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x)
         return self.down_proj(constrain(gated, BATCH, "context", "tensor"))
 
 
@@ -147,7 +141,7 @@ def _experts(config: DecoderConfig, rngs: nnx.Rngs) -> MixtureOfExperts:
         num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         normalize=config.norm_topk_prob,
-        activation=_ACTIVATIONS[config.hidden_act],
+        activation=ACTIVATIONS[config.hidden_act],
         stddev=config.initializer_range,
         rngs=rngs,
     )

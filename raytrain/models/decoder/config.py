@@ -16,6 +16,7 @@ from pydantic import (
 from raytrain.errors import ConfigError, did_you_mean
 from raytrain.models import hub
 from raytrain.models.decoder import hf_config
+from raytrain.models.decoder.activations import ActivationName
 from raytrain.models.decoder.families import FAMILIES, FIELD_NAMES, SHARED_KEYS, Family
 from raytrain.models.decoder.hf_config import FULL, SLIDING
 from raytrain.models.decoder.rotary import RopeScaling
@@ -66,7 +67,7 @@ class DecoderConfig(TransformerConfig):
     """The length that the model is meant for. `generate` looks no further back."""
     rms_norm_eps: PositiveFloat = 1e-5
     """Added to the mean square in each norm."""
-    hidden_act: Literal["silu", "gelu_pytorch_tanh", "gelu", "relu"] = "silu"
+    hidden_act: ActivationName = "silu"
     """The activation of the feed-forward layers."""
     rope_theta: PositiveFloat = 10000.0
     """The base of the rotary frequencies."""

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 from raytrain.errors import ConfigError
 from raytrain.models import hf_files, hub
+from raytrain.models.decoder.activations import ACTIVATIONS
 from raytrain.models.decoder.families import FAMILIES, FIELD_NAMES, Family
 from raytrain.models.decoder.rotary import KEYS_OF_SCALING
 
 Fields = dict[str, Any]
 
-ACTIVATIONS = ("silu", "gelu_pytorch_tanh", "gelu", "relu")
 FULL, SLIDING = "full_attention", "sliding_attention"
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_local_base_freq", "rope_parameters")
 WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")

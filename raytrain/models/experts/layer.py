@@ -9,8 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from raytrain.axes import AXES, WEIGHT_AXES
 from raytrain.errors import ConfigError
-from raytrain.models import layers
-from raytrain.models.attention import hardware
+from raytrain.models import hardware, layers
 from raytrain.models.experts.routing import Routing, route
 from raytrain.models.experts.tiles import Activation, Kernels, run_experts, tile_size
 from raytrain.models.layers import BATCH, Axis, pad_to_mesh, split_axes

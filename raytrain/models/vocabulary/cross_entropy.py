@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from raytrain.axes import AXES, WEIGHT_AXES, axis_names
 from raytrain.errors import ConfigError
-from raytrain.models.attention import hardware
+from raytrain.models import hardware
 from raytrain.models.layers import BATCH, axis_size, constrain, fit, pad_to_mesh, split_axes
 from raytrain.models.vocabulary.chunks import ChunkLoop, Inputs, soft_cap
 from raytrain.models.vocabulary.teams import Teams, team_size
