@@ -96,11 +96,9 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Train one run for each combination of values. Repeat it to resume the unfinished."""
-    if local and address:
-        raise ConfigError("--local trains on this machine, so it cannot be used with --address.")
     environment = dict(os.environ)
     leave_accelerators_alone()
-    from raytrain.cluster.connect import prepare_environment
+    from raytrain.cluster.connect import check_local_or_address, prepare_environment
     from raytrain.records.encoding import to_json
     from raytrain.storage.location import Location
     from raytrain.sweep.checks import check_all
@@ -108,6 +106,7 @@ def sweep(
     from raytrain.sweep.results import describe_trials, drift_warning, unsaved_best
     from raytrain.sweep.runner import SweepRunner
 
+    check_local_or_address(local, address)
     grid = combinations(over or (), overrides or ())
     runner = SweepRunner(allow_changes, parallel, say)
     if not (local or dry_run):

@@ -1,10 +1,9 @@
 """The commands that take a job or a model: `launch`, its checks, `export` and `models`."""
 
-import collections
 import contextlib
 import json
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -81,28 +80,15 @@ def drill(
 ) -> None:
     """Inject failures into a job, on this machine. Exits with 1 if one changes the result."""
     from raytrain.drill.runner import CLOSE, IDENTICAL, SKIPPED, run_drill
+    from raytrain.views.drill import drill_report
 
     leave_accelerators_alone()
     faults = [name.strip() for names in only or () for name in names.split(",")]
     rows = run_drill(job, overrides or (), faults, steps, say)
     passed = all(row["verdict"] in (IDENTICAL, CLOSE, SKIPPED) for row in rows)
     report = {"passed": passed, "faults": rows}
-    print(json.dumps(report, indent=2) if as_json else _drill_report(rows))
+    print(json.dumps(report, indent=2) if as_json else drill_report(rows))
     raise typer.Exit(0 if passed else 1)
-
-
-def _drill_report(rows: list[dict[str, Any]]) -> str:
-    from raytrain.views.tables import table
-
-    cells, explanations = [], collections.defaultdict(list)
-    for row in rows:
-        known = row["seconds_lost"] is not None
-        cost = (f"{row['seconds_lost']:.1f}", str(row["steps_redone"])) if known else ("", "")
-        where = f" at step {row['first_step']}: the {row['differs']}" if row["differs"] else ""
-        cells.append([row["fault"], *cost, row["verdict"] + where])
-        explanations[row["explanation"]].append(row["fault"])
-    notes = [f"{', '.join(faults)}: {text}" for text, faults in explanations.items() if text]
-    return "\n\n".join([table(["fault", "seconds lost", "steps redone", "verdict"], cells), *notes])
 
 
 def plan(

@@ -35,6 +35,11 @@ def _target(address: str | None) -> str | None:
     return None if not address or address == "local" else address
 
 
+def check_local_or_address(local: bool, address: str | None) -> None:
+    if local and address:
+        raise ConfigError("--local runs without a cluster, so it cannot be used with --address.")
+
+
 def prepare_environment(address: str | None) -> None:
     """Refuse an address that cannot work, before anything is imported, started or written."""
     target = _target(address)

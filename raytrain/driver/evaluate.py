@@ -9,7 +9,12 @@ from typing import Any
 
 from loguru import logger
 
-from raytrain.cluster.connect import check_devices_are_free, connect, prepare_environment
+from raytrain.cluster.connect import (
+    check_devices_are_free,
+    check_local_or_address,
+    connect,
+    prepare_environment,
+)
 from raytrain.config.root import Config, require_model
 from raytrain.driver.local import start_devices
 from raytrain.errors import ConfigError, RaytrainError
@@ -34,8 +39,7 @@ def evaluate(
     an average's name. It runs where `launch` would, and changes nothing in the run.
     """
     require_model(config, "evaluate")
-    if local and address:
-        raise ConfigError("--local scores in this process, so it cannot be used with --address.")
+    check_local_or_address(local, address)
     config = config.replace(trainer=config.trainer.replace(run_validation=True))
     config.validate(to_train=False)
     if not config.validation_sets:

@@ -5,7 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from raytrain.cluster.connect import check_devices_are_free, connect, prepare_environment
+from raytrain.cluster.connect import (
+    check_devices_are_free,
+    check_local_or_address,
+    connect,
+    prepare_environment,
+)
 from raytrain.config.root import Config
 from raytrain.data.length import in_steps
 from raytrain.driver.local import start_devices, train_here
@@ -58,8 +63,7 @@ def launch(
     """
     if not isinstance(config, Config):
         raise ConfigError(f"launch takes an rt.Config, not a {type(config).__name__}.")
-    if local and address:
-        raise ConfigError("--local trains in this process, so it cannot be used with --address.")
+    check_local_or_address(local, address)
     config.validate()
     if local and config.trainer.max_epochs:
         start_devices(config)  # Opening the data to count it may start JAX, with other devices.

@@ -39,14 +39,14 @@ def check_job(config: Config, samples: Sequence[PyTree], *, on_accelerators: boo
     return sum(map(whole_bytes, jax.tree.leaves(to_items(state))))
 
 
-def require_model(config: Config) -> None:
+def require_trainer_job(config: Config) -> None:
     if config.loop is not None:
         raise ConfigError("A plan needs a job with `model`, and this one has a `loop` of its own.")
 
 
 def virtual_program(config: Config, notes: list[str]) -> Program:
     """The job on a mesh in which one CPU device stands for all. It serves for tracing only."""
-    require_model(config)
+    require_trainer_job(config)
     shape = mesh_shape(config, config.cluster.hosts * devices_per_host(config, notes))
     check_batch(config, shape)
     grid = np.full([shape[axis] for axis in AXES], jax.devices("cpu")[0], object)

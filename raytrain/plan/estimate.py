@@ -20,7 +20,7 @@ from raytrain.plan.compiler_report import compile_step
 from raytrain.plan.dry_run import (
     batch_shapes,
     devices_per_host,
-    require_model,
+    require_trainer_job,
     virtual_program,
     whole_bytes,
 )
@@ -95,7 +95,7 @@ def make_compiled_plan(config: Config) -> dict[str, Any]:
     `fits` then follows the compiler. This sets the compiler's environment variables, so call it
     before JAX has started a backend.
     """
-    require_model(config)
+    require_trainer_job(config)
     set_compiler_environment(config)
     devices = describe_devices(config.cluster, devices_per_host(config, []))
     try:

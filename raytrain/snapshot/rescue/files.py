@@ -22,7 +22,7 @@ from raytrain.snapshot.source import SnapshotSource
 from raytrain.storage.location import PARTIAL, Location
 
 FORMAT = 1
-FOLDER, CHOICE, LABEL = "rescue", "choice.json", "label.json"
+CHOICE, LABEL = "choice.json", "label.json"
 CHUNK_BYTES = 32 * 2**20
 OWN_FILE = re.compile(
     rf"offer-[-\w.]+|done-\w+|choice\.json|part-\d+/(\d+\.bin|label\.json)|(.*/)?{PARTIAL}\w+"
@@ -50,6 +50,15 @@ def read_offers(names: Iterable[str]) -> list[Offer]:
 
     matches = filter(None, map(_OFFER.fullmatch, names))
     return [Offer(m[1], int(m[2]), tuple(map(part, m[3].split("_")[1:]))) for m in matches]
+
+
+def parent_folder(checkpoints: Location) -> Location:
+    """Where all rescues of a run lie."""
+    return checkpoints.parent / "rescue"
+
+
+def folder_for(checkpoints: Location, lease: int, attempt: int) -> Location:
+    return parent_folder(checkpoints) / f"{lease}-{attempt}"
 
 
 def place_of(name: str) -> tuple[int, int] | None:

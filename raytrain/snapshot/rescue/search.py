@@ -25,7 +25,7 @@ QUIET_SECONDS = OFFER_SECONDS + 4
 
 def rescue_folders(checkpoints: Location) -> dict[tuple[int, int], Location]:
     """By lease and attempt, newest first."""
-    parent = checkpoints.parent / files.FOLDER
+    parent = files.parent_folder(checkpoints)
     found = {place: parent / name for name in parent.list() if (place := files.place_of(name))}
     return dict(sorted(found.items(), reverse=True))
 
@@ -131,4 +131,4 @@ def delete_rescues(checkpoints: Location, before: tuple[float, float]) -> None:
             folder.delete()
     if folders and checkpoints.is_local:
         with contextlib.suppress(OSError):
-            os.rmdir((checkpoints.parent / files.FOLDER).url)
+            os.rmdir(files.parent_folder(checkpoints).url)

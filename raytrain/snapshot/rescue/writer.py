@@ -22,8 +22,7 @@ Held = dict[Part, tuple[Buffer, Label]]
 
 def write_rescue(target: RescueTarget, attempt: int, hosts: int, buffers: Sequence[Buffer]) -> None:
     """Write this host's parts of the newest snapshot that the `hosts` have whole between them."""
-    steps = Location(*target.checkpoints)
-    folder = steps.parent / files.FOLDER / f"{target.lease}-{attempt}"
+    folder = files.folder_for(Location(*target.checkpoints), target.lease, attempt)
     if not (held := _worth_rescuing(target, attempt, buffers)):
         return
     host = secrets.token_hex(4)
