@@ -15,6 +15,14 @@ Name = tuple[str, str]
 """An item, and a path in it."""
 
 
+class Misfit(ConfigError):
+    """Stored weights differ from the model's, in a way that a launch's settings could allow."""
+
+    def __init__(self, difference: str, advice: str = "") -> None:
+        super().__init__(f"{difference}\n{advice}".rstrip())
+        self.difference = difference
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelPaths:
     """What a model's paths mean to a checkpoint, beyond the arrays that it stores."""
@@ -118,10 +126,10 @@ def match_weights(
     fit = match(wanted, shapes, config.dcp_allow_mismatched_size)
     if fit.misshapen and (config.strict_resume or not fit.loaded):
         listed = some(_with_reasons(fit.misshapen), 40, "\n  ")
-        raise ConfigError(
-            f"The shapes in {source} differ from the model's:\n  {listed}\n"
+        raise Misfit(
+            f"The shapes in {source} differ from the model's:\n  {listed}",
             "Set checkpoint.dcp_allow_mismatched_size=true to copy the overlap, or "
-            "checkpoint.strict_resume=false to leave them at their initial values."
+            "checkpoint.strict_resume=false to leave them at their initial values.",
         )
     if not fit.loaded:
         raise ConfigError(
@@ -136,11 +144,11 @@ def match_weights(
             "name the folder as model.pretrained."
         )
     if config.strict_resume and (missing or fit.unused):
-        raise ConfigError(
+        raise Misfit(
             f"The weights in {source} differ from the model's."
             + (f"\n  Only in the model: {some(missing, 40)}" if missing else "")
-            + (f"\n  Only in the source: {some(fit.unused, 40)}" if fit.unused else "")
-            + "\nSet checkpoint.strict_resume=false to load those that match."
+            + (f"\n  Only in the source: {some(fit.unused, 40)}" if fit.unused else ""),
+            "Set checkpoint.strict_resume=false to load those that match.",
         )
     wrong = [
         f"{path} (saved {dtypes[path]}, now {wanted[path].dtype})"

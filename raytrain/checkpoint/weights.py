@@ -1,6 +1,5 @@
 """Loads the weights to evaluate onto a mesh, and nothing else of a checkpoint."""
 
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from raytrain import paths
 from raytrain.checkpoint.assembly import Assembly
 from raytrain.checkpoint.load import weight_sources
-from raytrain.checkpoint.matching import ModelPaths
+from raytrain.checkpoint.matching import Misfit, ModelPaths
 from raytrain.checkpoint.reader import StepReader, agreed_steps
 from raytrain.checkpoint.start import Starter
 from raytrain.config.root import Config
@@ -83,9 +82,9 @@ class WeightsLoader:
         assembly = Assembly(wanted, lambda: {"model": self._initialize()}, None, self._model_paths)
         try:
             items = Starter(self._config, self._ranks, assembly).weights(reader, ema)
-        except ConfigError as error:  # A launch may take part of a checkpoint, but a score may not.
-            advice = "\nGive the job the overrides that the run was launched with."
-            raise ConfigError(re.sub(r"\nSet checkpoint\..*", advice, str(error))) from None
+        except Misfit as error:  # A launch may take part of a checkpoint, but a score may not.
+            advice = "Give the job the overrides that the run was launched with."
+            raise ConfigError(f"{error.difference}\n{advice}") from None
         variables = items["model"]
         if corrections:
             corrected = evaluation_weights(paths.flatten(variables), items["optim"], corrections)
