@@ -67,9 +67,13 @@ class Raytrain:
     def save(self, step, state):
         import jax
 
+        from raytrain.checkpoint.manager import EngineInputs
+
         if self.snapshots:
             self.snapshots.take(step, leaves := jax.tree.leaves(state), {"step": step})
-            self.saver._borrow = lambda: self.snapshots.lend(step, leaves)
+            self.saver.engine_inputs = EngineInputs(
+                borrow=lambda: self.snapshots.lend(step, leaves)
+            )
         self.saver.save(step, state, {"step": step})
 
     def wait(self):

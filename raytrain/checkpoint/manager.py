@@ -14,7 +14,7 @@ from loguru import logger
 
 from raytrain.checkpoint.assembly import Assembly
 from raytrain.checkpoint.matching import ModelPaths
-from raytrain.checkpoint.retention import Retention
+from raytrain.checkpoint.retention import Retention, is_between_validations
 from raytrain.checkpoint.start import Start, Starter
 from raytrain.config.root import Config
 from raytrain.distributed.agreement import Agreement
@@ -39,6 +39,8 @@ class EngineInputs:
     """Gives a zip file of what an export needs beside the weights."""
     rescues: tuple[str, ...] = ()
     """The folders of rescued snapshots to start from, newest first."""
+    borrow: Callable[[], Loan | None] = lambda: None
+    """During `save`: gives the state in a snapshot's memory, if the run takes snapshots."""
 
 
 class Checkpointer:
@@ -54,8 +56,6 @@ class Checkpointer:
 
     engine_inputs = EngineInputs()
     """Set by the engine before `start`. It is no part of the public interface."""
-    _borrow: Callable[[], Loan] | None = None
-    """During `save`: copies the state into a snapshot's memory, unless it is there already."""
 
     def __init__(
         self,
@@ -84,6 +84,8 @@ class Checkpointer:
         self._has_made_room = False
         self._unsaved_metrics: tuple[int, Mapping[str, Any]] | None = None
         """A step that has not been saved yet, with its metrics."""
+        self._saved_metrics: dict[str, float] = {}
+        """Those of the last save. They are committed with it, so that no fault parts the two."""
         self._has_checked_metric = self._has_read_scores = False
         self._scores: dict[int, float] = {}
         """The `best_metric` of the steps that are saved, or are being saved."""
@@ -121,6 +123,8 @@ class Checkpointer:
         self._raise_if_too_many_failures()
         began = time.monotonic()
         frozen_meta = json.dumps({**meta, **self.engine_inputs.model_paths.meta})
+        noted_step, noted = self._unsaved_metrics or (None, {})
+        self._saved_metrics = _numbers(noted) if noted_step == step else {}
         writer = StepWriter(
             self.location,
             step,
@@ -129,8 +133,9 @@ class Checkpointer:
             was_restored=step == self._resumed,
             ranks=Agreement(self.rank),
             before_change=self._before_commit,
-            loan=self._borrow() if self._borrow else None,
+            loan=self.engine_inputs.borrow(),
             model_files=self.engine_inputs.model_files,
+            metrics=self._saved_metrics.copy,
         )
         self._stored = step
         self._written.clear()
@@ -165,7 +170,7 @@ class Checkpointer:
             values = {**self._unsaved_metrics[1], **values}
         self._unsaved_metrics = None if step == self._stored else (step, values)
         if self.rank == 0 and step == self._stored:
-            numeric = {k: float(v) for k, v in values.items() if isinstance(v, numbers.Real)}
+            self._saved_metrics.update(numeric := _numbers(values))
             if self._settings.best_metric in numeric:
                 self._scores[step] = numeric[self._settings.best_metric]
             self._submit(lambda: self._write_metrics(step, numeric))
@@ -264,6 +269,8 @@ class Checkpointer:
 
     def _check_metric_once(self, step: int, values: Mapping[str, Any]) -> None:
         metric = self._settings.best_metric
+        if is_between_validations(values, metric):
+            return
         if self._settings.keep_best and metric not in values and not self._has_checked_metric:
             logger.warning(
                 f"Step {step} has no '{metric}', so checkpoint.keep_best cannot rank it. Save on "
@@ -289,3 +296,7 @@ class Checkpointer:
 
     def _tidy(self, newest: int | None) -> None:
         self._deadline("Deleting old checkpoints").run(lambda: self._retention.tidy(newest))
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in values.items() if isinstance(value, numbers.Real)}

@@ -1,12 +1,13 @@
 """Which checkpoints are kept."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from loguru import logger
 
 from raytrain.config.checkpoint import CheckpointConfig
 from raytrain.errors import did_you_mean
+from raytrain.records.bests import is_validation
 from raytrain.run import checkpoints
 from raytrain.storage.location import Location
 
@@ -22,6 +23,11 @@ def steps_to_keep(
         keep.update(step for step in steps if step % config.keep_every == 0)
     ranked = checkpoints.rank_steps({s: scores[s] for s in steps if s in scores}, config.best_mode)
     return keep.union(ranked[: config.keep_best])
+
+
+def is_between_validations(logged: Collection[str], best_metric: str) -> bool:
+    """Whether a step that logged these names was not validated, and so has no score to lose."""
+    return bool(logged) and is_validation(best_metric) and not any(map(is_validation, logged))
 
 
 class Retention:
@@ -42,6 +48,7 @@ class Retention:
         self._is_ours: dict[str, bool] = {}
         """For each committed step, whether this run wrote it."""
         self._scores: dict[int, float] = {}
+        self._unvalidated: dict[int, bool] = {}
         self._has_warned = False
         self._cleared: set[str] = set()
         """Earlier steps that are deleted, though their folders may still be listed."""
@@ -91,13 +98,21 @@ class Retention:
         ours = sorted(
             int(name) for name in names if self._is_ours.get(name) and int(name) <= newest
         )
+        metric = self._config.best_metric
         for number in ours if self._config.keep_best else ():
             if number == newest or number not in self._scores:
                 metrics = checkpoints.read_step_metrics(self._folder / number)
-                self._scores[number] = metrics.get(self._config.best_metric, math.nan)
+                self._scores[number] = metrics.get(metric, math.nan)
+                self._unvalidated[number] = is_between_validations(metrics, metric)
         unwanted = sorted(set(ours) - steps_to_keep(ours, self._scores, self._config))
-        # One without a score may be the best of all.
-        unranked = [step for step in unwanted if math.isnan(self._scores.get(step, 0))]
+        # One without a score may be the best of all. While none has one, the name may be wrong.
+        is_name_right = not all(map(math.isnan, self._scores.values()))
+        unranked = [
+            step
+            for step in unwanted
+            if math.isnan(self._scores.get(step, 0))
+            and not (is_name_right and self._unvalidated[step])
+        ]
         if unranked and not self._has_warned:
             self._warn_of(unranked)
         return [step for step in unwanted if step not in unranked]
@@ -107,9 +122,14 @@ class Retention:
         # On a step without validation, `loss` is not what `val/loss` was meant to be.
         names = checkpoints.read_step_metrics(self._folder / unranked[-1])
         logged = [name for name in names if "/" in name or not metric.startswith("val/")]
+        advice = (
+            "It is deleted once a validation has logged one. If none will, change"
+            if self._unvalidated[unranked[-1]]
+            else "Delete such steps yourself, or change"
+        )
         logger.warning(
             f"Keeping the checkpoint of step {', '.join(map(str, unranked))}, and any other that "
             f"checkpoint.keep_best cannot rank: its {checkpoints.METRICS} has no number for "
-            f"'{metric}'. Save on steps that log it, change checkpoint.best_metric, or delete such "
-            f"steps yourself. {did_you_mean(metric, logged) if logged else ''}".rstrip()
+            f"'{metric}'. {advice} checkpoint.best_metric. "
+            f"{did_you_mean(metric, logged) if logged else ''}".rstrip()
         )

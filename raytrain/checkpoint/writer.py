@@ -30,7 +30,7 @@ class StepWriter:
 
     An item whose arrays are all in the `loan` is not copied again.
     `before_change` may veto every commit and deletion by raising. `model_files` is called on rank
-    0, for the content of one more file.
+    0, for the content of one more file. So is `metrics`, at the last moment before the commit.
     """
 
     def __init__(
@@ -45,12 +45,13 @@ class StepWriter:
         before_change: Callable[[], None],
         loan: Loan | None = None,
         model_files: Callable[[], bytes | None] = lambda: None,
+        metrics: Callable[[], dict[str, float]] = dict,
     ) -> None:
         self._step, self._run, self._was_restored = step, run, was_restored
         self._ranks, self._before_change = ranks, before_change
         self._final = folder / step
         self._target = folder / checkpoints.temporary_name(step) if folder.is_local else self._final
-        self._began, self._model_files = time.time(), model_files
+        self._began, self._model_files, self._metrics = time.time(), model_files, metrics
         self._loan, held = loan, loan.arrays if loan else {}
         self._items: dict[str, orbax_adapter.ItemSave] = {}
         self._held: dict[str, Any] = {}
@@ -195,6 +196,8 @@ class StepWriter:
         manifest |= {"arrays": self._entries, "files": files}
 
         self._require_lease_and_time()
+        if metrics := self._metrics():
+            (self._target / checkpoints.METRICS).write_json(metrics)
         checkpoints.write_manifest(self._target, manifest)
         self._deadline.check()
         (self._target / COMMIT).write_bytes(b"")

@@ -99,8 +99,8 @@ class CheckpointConfig(Section):
     keep_every: pydantic.PositiveInt | None = None
     """Also keep the steps that are multiples of this."""
     keep_best: pydantic.NonNegativeInt = 0
-    """Also keep this many checkpoints with the best `best_metric`, and all that lack it. A
-    validation that ranks among them is saved."""
+    """Also keep this many checkpoints with the best `best_metric`. A validation that ranks
+    among them is saved."""
     best_metric: str = "val/loss"
     """The metric that ranks checkpoints, as logged at the step that was saved, and runs."""
     best_mode: Literal["min", "max"] = "min"

@@ -16,7 +16,7 @@ from raytrain.engine.log import user_event
 from raytrain.engine.phases import Phases
 from raytrain.errors import StorageError
 from raytrain.protocol import messages
-from raytrain.snapshot.capture import Snapshotter
+from raytrain.snapshot.capture import Loan, Snapshotter
 
 Meta = dict[str, Any]
 
@@ -61,7 +61,7 @@ class Saves:
         self._items, self._observer = items, observer
         self.checkpointer = backend.checkpointer(items.first_weights, self._report)
         self.checkpointer.engine_inputs = EngineInputs(
-            items.model_paths, items.model_files, self._link.rescues
+            items.model_paths, items.model_files, self._link.rescues, self._borrow
         )
         self.snapshots: Snapshotter | None = None
         """If set, saves are written from its memory."""
@@ -72,6 +72,7 @@ class Saves:
         self._secured: int | None = None
         """A committed step whose save the observer has not heard of."""
         self._amended: list[int] = []
+        self._writing: tuple[int, list[jax.Array]] | None = None
         self._reported: int | None = None
 
     def start(self, init: Callable[[], Any], like: Any) -> tuple[Any, Start]:
@@ -124,14 +125,15 @@ class Saves:
             self._observer.on_saved(step)
 
     def _write(self, step: int, state: Any, meta: Meta) -> None:
-        checkpointer, taker = self.checkpointer, self.snapshots
-        if taker:
-            checkpointer._borrow = functools.partial(taker.lend, step, jax.tree.leaves(state))
+        self._writing = step, jax.tree.leaves(state)
         try:
-            checkpointer.save(step, self._items.split(state), meta | self._settings)
+            self.checkpointer.save(step, self._items.split(state), meta | self._settings)
         finally:
-            checkpointer._borrow = None
+            self._writing = None
         self.last = step
+
+    def _borrow(self) -> Loan | None:
+        return self.snapshots.lend(*self._writing) if self.snapshots and self._writing else None
 
     def describe(self, like: Any) -> tuple[list[tuple[str, str]], Meta]:
         """What makes a snapshot readable as a checkpoint: each leaf's item and path, and meta."""

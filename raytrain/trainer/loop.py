@@ -205,8 +205,12 @@ class _Loop:
         record = self.log_and_validate(logs, validates)
         if ctx.agree_to_finish(is_validated=validates):  # That makes it the last step.
             self.log_and_validate(not logs, self.validation.has_sets and not validates)
-        elif validates and not is_last and self.config.checkpoint.keep_best:
-            self.save_if_among_best(record)
+        elif self.config.checkpoint.keep_best and not is_last:
+            if validates:
+                self.save_if_among_best(record)
+            elif self.engine.saves.last == ctx.step:
+                # Retention keeps a step without metrics, in case its score was lost.
+                self.engine.saves.checkpointer.note_metrics(ctx.step, ctx.metrics)
 
     def log_and_validate(self, logs: bool, validates: bool) -> Mapping[str, Any]:
         """Returns all that was logged for the step since the last call, on rank 0."""

@@ -9,7 +9,7 @@ import pytest
 import raytrain as rt
 from raytrain.checkpoint.retention import steps_to_keep
 from raytrain.errors import StorageError
-from raytrain.run.checkpoints import committed_steps
+from raytrain.run.checkpoints import committed_steps, read_scores, read_step_metrics
 from tests.checkpoint.helpers import Recording, contents, make_config
 
 SCORES = {1: 0.5, 2: 0.1, 3: math.nan, 5: 0.9, 6: 0.1}
@@ -46,6 +46,14 @@ def test_the_best_step_is_remembered_across_launches(tmp_path):
     assert second.commit(4).location.list() == ["4"]
 
 
+def test_a_score_that_is_known_in_time_is_committed_with_its_step(tmp_path, monkeypatch):
+    saver = Recording(make_config(tmp_path, keep_best=1))
+    monkeypatch.setattr(saver, "_write_metrics", lambda *_: None)  # As if killed at the commit.
+    saver.note_metrics(1, {"val/loss": 0.4})
+    assert read_scores(saver.commit(1).location, "val/loss") == {1: 0.4}
+    assert read_step_metrics(saver.commit(2).location / 2) == {}
+
+
 def test_a_metric_that_is_never_logged_is_pointed_out(tmp_path, log):
     saver = Recording(make_config(tmp_path, keep_best=1, best_metric="val/acuracy")).commit(1)
     saver.note_metrics(1, {"val/accuracy": 1.0})
@@ -70,6 +78,19 @@ def test_a_step_that_cannot_be_ranked_is_kept(tmp_path, log, fault):
     launch({2: 0.5, 3: 0.6, 4: 0.7}, best_metric="val/los" if fault == "typo" else "val/loss")
     assert committed_steps(folder) == ([1, 2, 3, 4] if fault == "typo" else [1, 2, 4])
     assert sum("Keeping the checkpoint of step 1" in line for line in log) == 1
+
+
+def test_steps_between_validations_go_once_the_metric_has_been_seen(tmp_path, log):
+    saver = Recording(make_config(tmp_path, keep_best=1))
+
+    def save(step, metrics):
+        saver.note_metrics(step, {"loss": 1.0, **metrics})
+        return committed_steps(saver.commit(step).location)
+
+    assert [save(1, {}), save(2, {})] == [[1], [1, 2]]
+    assert save(3, {"val/loss": 0.5}) == [3]
+    assert [save(4, {}), save(5, {"val/other": 0.1}), save(6, {})] == [[3, 4], [3, 5], [3, 5, 6]]
+    assert sum("once a validation has logged one" in line for line in log) == 1
 
 
 def test_the_advice_on_a_full_disk_works(tmp_path, monkeypatch):

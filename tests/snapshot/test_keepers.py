@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from raytrain.checkpoint.manager import EngineInputs
 from raytrain.errors import PeerLost, SnapshotCorrupt, StorageError
 from raytrain.protocol.commands import CopySnapshot
 from raytrain.protocol.messages import SnapshotCopied, SnapshotStored
@@ -156,7 +157,7 @@ def save_from_memory(folder, keeper, spoil=lambda: None):
     spoil()
     for leaf in leaves:
         leaf.delete()  # The save has nothing but the snapshot.
-    saver._borrow = lambda: taker.lend(STEP.step, leaves)
+    saver.engine_inputs = EngineInputs(borrow=lambda: taker.lend(STEP.step, leaves))
     saver.save(3, state, {"step": 3})
     return saver
 

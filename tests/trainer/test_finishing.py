@@ -112,6 +112,14 @@ def test_the_best_steps_and_the_patience_outlast_a_relaunch(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_saves_between_validations_do_not_pile_up_beside_the_best(tmp_path, warnings):
+    words = "checkpoint.keep_best=1", "checkpoint.save_iter=3", "trainer.logging_iter=100"
+    run = rt.launch(valley(tmp_path, *words, "trainer.max_iter=16"), local=True).run_dir
+    assert read_status(run)["checkpoints"] == [6, 16]
+    assert not [warning for warning in warnings if "keep_best" in warning]
+
+
 def test_a_stored_run_that_ended_early_opens_and_stays_finished(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "_next_change", lambda *arguments: None)  # The fixture has none.
     run = shutil.copytree(
