@@ -126,7 +126,9 @@ class RayFleet:
         """The messages in a keeper's answer, on the driver's clock. Starts the next poll."""
         if error := future.exception():
             out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
-            reason = " ".join(str(error).split())[-300:]
+            # Ray's indented lines only identify the actor.
+            lines = (line for line in str(error).splitlines() if not line.startswith("\t"))
+            reason = " ".join(" ".join(lines).split())[-300:]
             kind = "host_out_of_memory" if out_of_memory else "node_lost"
             self._lose(host_id, f"The host's keeper is gone: {reason}", kind, received)
             return []

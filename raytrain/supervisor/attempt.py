@@ -62,7 +62,7 @@ class Attempt:
     port: int | None = None
     """Where JAX's coordinator listens on rank 0."""
     unheard: set[str] = field(default_factory=set)
-    """The hosts whose keepers have yet to start."""
+    """The hosts whose keepers must be heard from before the workers start."""
     restored: int | None = None
     """The step that training went on from."""
     has_stepped: bool = False

@@ -91,9 +91,7 @@ class AttemptMonitor:
         attempt.warned.update(attempt.ranks[host] for host in draining if host in attempt.ranks)
         if idle := {host for host in draining if attempt.is_over or host not in attempt.ranks}:
             start = self.restore_point() if attempt.is_over or not attempt.has_snapshot else None
-            members.release(
-                idle - {hosts[0] for hosts in (start.holders if start else {}).values()}
-            )
+            members.release(idle - start.sources if start else idle)
 
     def choose_start(self) -> RestorePoint | None:
         """Where the next attempt starts: at the newest snapshot, or at one that may be a best step.
@@ -228,6 +226,7 @@ class AttemptMonitor:
                         attempt.statuses[rank] = Status(seen.phase, seen.step, at - seen.age, at)
                 case messages.HostLost(kind, cause):
                     self._members.keepers.pop(host_id, None)
+                    attempt.unheard.discard(host_id)
                     self._snapshots.note(host_id, ())
                     attempt.rescued.setdefault(host_id, cause)
                     if rank is not None and rank not in attempt.halted:

@@ -25,6 +25,11 @@ class RestorePoint:
     def hosts(self) -> set[str]:
         return {host for hosts in self.holders.values() for host in hosts}
 
+    @property
+    def sources(self) -> set[str]:
+        """The hosts that are read from if all goes well."""
+        return {hosts[0] for hosts in self.holders.values()}
+
 
 class SnapshotIndex:
     """Knows what each keeper said that it holds, when it last halted its worker."""

@@ -21,7 +21,7 @@ from raytrain.supervisor.faults import FINAL, IN_USER_CODE, Fault
 from raytrain.supervisor.membership import Fleet, Membership
 from raytrain.supervisor.rescue import look_for_rescue, order_rescue
 from raytrain.supervisor.retry_budget import RetryBudget
-from raytrain.supervisor.snapshot_index import SnapshotIndex
+from raytrain.supervisor.snapshot_index import RestorePoint, SnapshotIndex
 from raytrain.supervisor.snapshot_schedule import SnapshotInterval
 
 CAUSE_SECONDS = 0.1
@@ -120,10 +120,7 @@ class Supervisor:
 
     def _begin(self, hosts: list[Host], cause: str) -> Attempt:
         before, keepers = self._attempt, self._members.keepers
-        start, replaced, self._replaced = self._monitor.choose_start(), self._replaced, None
-        if start is None and self._interval.share:  # Keepers that died may have been rescued.
-            look_for_rescue(self._session)
-        self._snapshots.begin(start)
+        start, replaced, self._replaced = self._choose_start(), self._replaced, None
         attempt = Attempt(before.number + 1, hosts, start, self._stalls, replaced)
         self._make_current(attempt)
         if before.hosts and len(hosts) != len(before.hosts):
@@ -133,7 +130,7 @@ class Supervisor:
         attempt.unheard = attempt.ranks.keys() - keepers.keys()
         port = self._config.cluster.coordinator_port
         self._fleet.tell(hosts[0].id, FindPort(attempt.number, port))
-        self._monitor.wait_until(lambda: attempt.faults or (attempt.port and not attempt.unheard))
+        self._await_keepers(attempt)
         self._session.reporter.event(
             "attempt",
             attempt=attempt.number,
@@ -145,6 +142,29 @@ class Supervisor:
         if attempt.port and not attempt.faults:
             self._assign(attempt, attempt.port)
         return attempt
+
+    def _choose_start(self) -> RestorePoint | None:
+        start = self._monitor.choose_start()
+        if start is None and self._interval.share:  # Keepers that died may have been rescued.
+            look_for_rescue(self._session)
+        self._snapshots.begin(start)
+        return start
+
+    def _await_keepers(self, attempt: Attempt) -> None:
+        """Hear from the attempt's keepers, and from the others that it would read a snapshot from.
+
+        Those have usually given notice. If one has gone, the attempt starts from what is left.
+        """
+        while True:
+            others = attempt.start.sources - attempt.ranks.keys() if attempt.start else set()
+            attempt.unheard |= others & self._members.keepers.keys()
+            self._monitor.wait_until(
+                lambda: attempt.faults or (attempt.port and not attempt.unheard)
+            )
+            if attempt.faults or others <= self._members.keepers.keys():
+                return
+            attempt.start = self._choose_start()
+            self._make_current(attempt)
 
     def _assign(self, attempt: Attempt, port: int) -> None:
         hosts, start, members = attempt.hosts, attempt.start, self._members

@@ -97,6 +97,21 @@ def test_a_notice_too_short_for_a_step_loses_only_that_step(seed):
     assert restores(world) in ([("rescue", 49)], [("rescue", 50)])
 
 
+@examples(10)
+@given(seeds)
+def test_an_attempt_does_not_start_from_a_host_that_has_just_gone(seed):
+    def leave_as_the_new_nodes_come(worker):
+        for node in [each.host.node for each in worker.group.workers]:
+            world.drain(node, 20)
+        return 50
+
+    trips = [Trip(leave_as_the_new_nodes_come, "step", 50, 0)]
+    world = World(*OFTEN, "recovery.rescue_timeout=0", seed=seed, trips=trips, replace_after=20)
+    assert world.run().step == 80
+    assert blamed(world) == [("preemption", 0)]
+    assert restores(world) == [("fresh", 0)]
+
+
 def test_a_recovery_takes_up_the_interval_that_was_learned():
     intervals = []
     look = Trip(lambda w: intervals.append(w.plan.snapshot_interval), "compile", 0, 0, times=ALWAYS)
