@@ -100,7 +100,8 @@ def test_a_transformer_learns_text_on_a_slice_from_zero_through_the_slices_loss(
     overrides = ["job.project=p", "job.group=g", "job.name=run", "model.num_hidden_layers=1"]
     overrides += ["cluster.accelerator=tpu", "cluster.accelerator_type=v4"]
     overrides += ["cluster.topology=2x2x2", "+cluster.env.JAX_PLATFORMS=cpu"]
-    overrides += ["recovery.standbys=false"]
+    # Only one node is killed here, and the other would have time for a rescue that a cloud denies.
+    overrides += ["recovery.standbys=false", "recovery.rescue_timeout=0"]
     overrides += ["trainer.max_iter=30", "checkpoint.save_iter=10", "~trainer.callbacks.sample"]
     overrides += ["+trainer.callbacks.witness={_target_: cluster_job.Witness, wait_at: 16}"]
     job = (CLUSTER_FILES.parent / "jobs/gpt.py").read_text()

@@ -53,6 +53,13 @@ class Script(rt.Callback):
     def die(self, ctx, number):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def die_once_computed(self, ctx, number):
+        """The other ranks have then begun this step too, so they are through the one before."""
+        import jax
+
+        jax.block_until_ready(ctx.engine.state)
+        self.die(ctx, number)
+
     def die_on_bad_node(self, ctx, number):
         if os.environ.get("BAD_NODE"):
             os.abort()

@@ -67,7 +67,7 @@ def test_survivors_give_up_their_state_under_data_parallelism(new_run, nodes):
     plain = "model_parallel.fsdp=1", "recovery.max_node_failures=9"
     calm = new_run().start(*plain, "recovery.overlap_snapshots=true").finish()
     run = new_run(
-        ["on_training_step_batch_end", 7, 0, "die"],
+        ["on_training_step_batch_end", 7, 0, "die_once_computed"],
         ["on_before_dataloading", 18, 1, "die"],
         [END, 27, 0, "wait"],
     ).start(*plain, "recovery.keep_previous_state=true", "recovery.snapshot_budget=1e-9")
