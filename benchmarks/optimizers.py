@@ -45,7 +45,7 @@ OPTIMIZERS = {
     "WhiteKron skew": (rt.WhiteKronConfig(variant="skew"), 2e-2),
 }
 RATE_FACTOR = 2
-MOST_RATES = 5
+MOST_RATES = 8
 SMALL = ("model.hidden_size=64", "model.num_hidden_layers=2")
 TINY = ("model.hidden_size=16", "model.num_hidden_layers=1", "dataloader_train.batch_size=2")
 WIDE = (
